@@ -1,0 +1,69 @@
+"""Array types and host allocation shared by every layer."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Floats: TypeAlias = NDArray[Any]  # float64, or float32 for kernel values
+Indices: TypeAlias = NDArray[Any]
+Mask: TypeAlias = NDArray[np.bool_]
+# A NumPy or JAX array. Code that takes one serves the host and the device alike.
+AnyArray: TypeAlias = Any
+# A 2-D NumPy array, or a SciPy CSR matrix without duplicate entries.
+Matrix: TypeAlias = Any
+
+# XLA reads a host array in place only when it starts on such a boundary.
+_ALIGNMENT = 64
+
+
+def namespace(array: AnyArray) -> Any:
+    """Return `numpy` or `jax.numpy`, whichever `array` belongs to."""
+    return array.__array_namespace__()
+
+
+def is_sparse(X: Matrix) -> bool:
+    """Tell a CSR matrix from a dense one without importing SciPy."""
+    return hasattr(X, "indptr")
+
+
+def row_count(X: Any) -> int:
+    """Count the rows of an array, a sparse matrix or a list of objects."""
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+
+
+def select(X: Any, index: Indices) -> Any:
+    """Return some rows of an array, a sparse matrix or a list of objects."""
+    return [X[i] for i in index] if isinstance(X, list) else X[index]
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike, *, zero: bool = False) -> NDArray[Any]:
+    """Allocate an array that a CPU program reads without a copy.
+
+    Pages that are never written cost no memory.
+    """
+    size = np.dtype(dtype).itemsize
+    for length in shape:
+        size *= int(length)
+    raw = (np.zeros if zero else np.empty)(size + _ALIGNMENT, np.uint8)
+    start = -raw.__array_interface__["data"][0] % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def padded(array: NDArray[Any], length: int, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """Extend the first axis to `length` with zeros."""
+    out = np.zeros((length, *array.shape[1:]), dtype or array.dtype)
+    out[: len(array)] = array
+    return out
+
+
+def bucket(count: int, smallest: int, factor: int = 2) -> int:
+    """Round `count` up to `smallest` times a power of `factor`, so that programs are reused."""
+    while smallest < count:
+        smallest *= factor
+    return smallest
+
+
+def fitting(count: int, sizes: tuple[int, ...]) -> int:
+    """Return the first of the ascending `sizes` that holds `count`, or else the last."""
+    return next((size for size in sizes if size >= count), sizes[-1])

@@ -1,0 +1,188 @@
+"""Where programs run: the device, its compiler options and its memory."""
+
+import functools
+import inspect
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+
+# Share of the device's memory that kernel values may take unless the user names a size.
+_CACHE_SHARE = 0.25
+# Assumed where the system does not report its memory.
+_UNKNOWN_MEMORY = 4 << 30
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+# Left alone, XLA splits each reduction into a tree of small loops and hands elementwise work to
+# a library. Plain fused loops make a pair step four times as fast. They apply to our programs only.
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_parallel_codegen_split_count": 1,  # small programs compile sooner in one piece
+}
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    """Return those of the tuning options that this version of XLA knows."""
+    options = dict(_CPU_OPTIONS)
+    while True:
+        try:
+            with jax.default_device(jax.local_devices(backend="cpu")[0]):
+                jax.jit(lambda: (), compiler_options=options).lower().compile()
+        except jax.errors.JaxRuntimeError as error:
+            unknown = [name for name in options if name in str(error)]
+            if not unknown:
+                return {}
+            del options[unknown[0]]
+        else:
+            return options
+
+
+@functools.cache
+def _jitted(function: Callable[..., T], is_cpu: bool, **static: Any) -> Callable[..., T]:
+    bound = functools.wraps(function)(functools.partial(function, **static))
+    options = _cpu_options() if is_cpu else None
+    if "spare" in inspect.signature(function).parameters:  # see `Backend.run_into_spare`
+        return jax.jit(bound, compiler_options=options, donate_argnums=0, keep_unused=True)
+    return jax.jit(bound, compiler_options=options)
+
+
+def _blank(*, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.numpy.zeros(shape, dtype)
+
+
+# Blocks have only a few shapes, so this holds a bounded amount: at most 100 MB for each thread.
+_SPARES: defaultdict[Any, list[Array]] = defaultdict(list)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A JAX device, with the settings that the solver's programs need."""
+
+    device: Any
+
+    @classmethod
+    def named(cls, platform: str | None = None) -> "Backend":
+        """Find the first device of `platform`; `None` means JAX's default device."""
+        chosen = platform or jax.default_device.value
+        if chosen is not None and not isinstance(chosen, str):
+            return cls(chosen)
+        try:
+            return cls(jax.local_devices(backend=chosen)[0])
+        except RuntimeError as error:
+            extra = "tpu" if chosen == "tpu" else "cuda"
+            raise ValueError(
+                f"device={chosen!r} was asked for, but JAX finds none. Install support for it "
+                f'with: pip install ".[{extra}]" in the jaxsmo source folder.'
+            ) from error
+
+    @classmethod
+    def available(cls, platform: str | None) -> "Backend":
+        """Like `named`, or else the default: a model trained on a GPU predicts without one."""
+        try:
+            return cls.named(platform)
+        except ValueError:
+            return cls.named()
+
+    @functools.cached_property
+    def is_cpu(self) -> bool:
+        return bool(self.device.platform == "cpu")
+
+    @property
+    def has_float64(self) -> bool:
+        return bool(self.device.platform != "tpu")
+
+    @property
+    def precise(self) -> "Backend":
+        """Where float64 work goes: here, or to the host if this device has none."""
+        return self if self.has_float64 else Backend.named("cpu")
+
+    @property
+    def workers(self) -> int:
+        """How many host threads can usefully drive this device."""
+        if not self.is_cpu:
+            return 1
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # Past a few, the threads only wait for the interpreter lock.
+        return min(cores or 1, 8)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Set JAX up for the solver, in this thread only and only for the moment."""
+        with (
+            jax.enable_x64(self.has_float64),
+            jax.default_device(self.device),
+            jax.default_matmul_precision("highest"),
+        ):
+            yield
+
+    def run(self, function: Callable[..., T], *arguments: Any, **static: Any) -> T:
+        """Call `function` jitted, once compiled per shape and per value of the keywords."""
+        with self.scope():
+            result: T = _jitted(function, self.is_cpu, **static)(*arguments)
+        return result
+
+    def run_into_spare(
+        self, function: Callable[..., Array], shape: tuple[int, ...], dtype: Any, *arguments: Any
+    ) -> Array:
+        """Run `function(spare, *arguments)`, whose result takes over the memory of `spare`.
+
+        Touching fresh host pages costs more than computing most kernel values. A result that is
+        handed to `recycle` is the next call's spare.
+        """
+        try:
+            spare = _SPARES[self.device, shape, np.dtype(dtype)].pop()
+        except IndexError:
+            spare = self.run(_blank, shape=shape, dtype=np.dtype(dtype))
+        return self.run(function, spare, *arguments)
+
+    def recycle(self, array: Any) -> None:
+        """Give up an array that will not be read again."""
+        if self.is_cpu and isinstance(array, Array):
+            spares = _SPARES[self.device, array.shape, array.dtype]
+            if len(spares) < self.workers:
+                spares.append(array)
+
+    def put(self, tree: T) -> T:
+        """Move arrays to the device, keeping their dtype."""
+        with self.scope():
+            moved: T = jax.device_put(tree)
+        return moved
+
+    def memory(self) -> int:
+        """Return the device's total memory in bytes; a container's or process's limit counts."""
+        if self.is_cpu:
+            return host_memory()
+        return int((self.device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY))
+
+    def cache_bytes(self, megabytes: float | None = None) -> int:
+        """Return the budget for stored kernel values."""
+        if megabytes is None:
+            return int(_CACHE_SHARE * self.memory())
+        return int(min(megabytes * 2**20, self.memory()))
+
+
+@functools.cache
+def host_memory() -> int:
+    """Return the bytes of host memory that this process may use."""
+    if not hasattr(os, "sysconf"):
+        return _UNKNOWN_MEMORY
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limit for limit in limits if limit > 0)

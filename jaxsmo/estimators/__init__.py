@@ -1,0 +1,1 @@
+"""The scikit-learn interface: validation, signs and ordering."""

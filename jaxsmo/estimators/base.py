@@ -1,0 +1,274 @@
+"""The course of a fit and of a prediction, shared by the five estimators."""
+
+import math
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn import get_config
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
+from jaxsmo.backend import Backend, host_memory
+from jaxsmo.estimators import inputs
+from jaxsmo.estimators.progress import progress_bar
+from jaxsmo.gram.base import union
+from jaxsmo.gram.sources import AnyKernel, Source, precomputed
+from jaxsmo.kernels import Kernel, Linear
+from jaxsmo.models import outcome
+from jaxsmo.models.expansion import Expansion, Term
+from jaxsmo.qp.problem import DualProblem, make_feasible
+from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.solvers import batch
+from jaxsmo.solvers.pairwise import PairwiseSMO
+from jaxsmo.solvers.settings import Settings
+
+# What a problem, its solution and the model keep for each variable.
+_BYTES_PER_VARIABLE = 64
+
+
+@dataclass
+class Task:
+    """The dual problems of one fit, over the caller's row numbers."""
+
+    problems: list[DualProblem]
+    outputs: list[int]  # which of the model's scores each problem gives
+    constants: Floats  # (p,) the scores that need no problem; the rest are overwritten
+    classes: Indices | None = None  # (n,) each row's class, by which support vectors are sorted
+    # Problems solved in the same batch for the estimator's own use, and what it needs for that.
+    extras: list[DualProblem] = field(default_factory=list)
+    context: Any = None
+
+
+def refuse_if_too_large(variables: int, problems: int) -> None:
+    """Raise before any work if a batch's bookkeeping alone would exhaust the memory."""
+    needed = variables * _BYTES_PER_VARIABLE
+    if needed > host_memory():
+        raise ValueError(
+            f"y makes {problems:,} problems with {variables:,} variables in all. They need about "
+            f"{needed / 2**30:.1f} GiB, and this process may use {host_memory() / 2**30:.1f} GiB."
+        )
+
+
+def as_sparse(matrix: Matrix) -> Matrix:
+    """Return CSR of the class that scikit-learn is set to hand out."""
+    is_array = get_config().get("sparse_interface") == "sparray"
+    return (sparse.csr_array if is_array else sparse.csr_matrix)(matrix)
+
+
+class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
+    """A subclass poses its dual problems; this class solves them and keeps the result."""
+
+    # Whether the variables of each problem sum to zero.
+    _is_balanced: ClassVar[bool] = True
+
+    kernel: Any
+    tol: float
+    shrinking: bool
+    cache_size: float | None
+    verbose: bool
+    max_iter: int
+    solver: str
+    selection: Any
+    warm_start: bool
+    max_time: float | None
+    device: str | None
+
+    def _store(self, arguments: dict[str, Any]) -> None:
+        """Keep a constructor's arguments as they are, which is all that it may do."""
+        self.__dict__.update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.sparse = self.kernel != "precomputed"
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_expansion")
+
+    @abstractmethod
+    def _pose(self, y: Any, weight: Floats) -> Task:
+        """Validate y and build the problems. Rows of weight zero take no part."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on (n, d) rows, or on an (n, n) matrix if `kernel="precomputed"`.
+
+        `sample_weight` (n,) multiplies each row's C; a whole number acts like repeating the row.
+        A fit that fails or is interrupted leaves the estimator as it was.
+        """
+        before = dict(vars(self))
+        try:
+            self._fit(X, y, sample_weight)
+        except BaseException:
+            self.__dict__.clear()
+            self.__dict__.update(before)
+            raise
+        return self
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        inputs.check_parameters(self)
+        settings = self._settings()
+        X = inputs.check_rows(self, X, reset=True)
+        weight = inputs.check_weights(sample_weight, row_count(X))
+        task = self._pose(y, weight)
+        if self.warm_start and self.__sklearn_is_fitted__():
+            self._start_from_last_fit(task, row_count(X))
+        kernel = inputs.make_kernel(self, X, weight)
+        problems = task.problems + task.extras
+        # Rows that no problem uses must not sway the centre or the precision.
+        rows = union([np.zeros(0, np.intp)] + [problem.sample for problem in task.problems])
+        used = X
+        if len(rows) < row_count(X):
+            used = X[np.ix_(rows, rows)] if kernel is precomputed else select(X, rows)
+            problems = [p._replace(sample=np.searchsorted(rows, p.sample)) for p in problems]
+        source = self._source(kernel, used)
+        with progress_bar(len(problems), self.verbose) as report:
+            solutions = self._solve(source, problems, replace(settings, report=report))
+        count = len(task.problems)
+        self._adopt(X, source, task, solutions[:count])
+        if task.extras:
+            self._use_extras(source, rows, task, solutions[count:])
+
+    def _use_extras(self, source: Source, rows: Indices, task: Task, ends: list[Solution]) -> None:
+        """Take in the solutions of `task.extras`; `source` holds just the caller's `rows`."""
+        raise NotImplementedError
+
+    def _settings(self) -> Settings:
+        return Settings(
+            tol=float(self.tol),
+            max_steps=math.inf if self.max_iter == -1 else self.max_iter,
+            deadline=time.monotonic() + (self.max_time or math.inf),
+            cache_bytes=Backend.named(self.device).cache_bytes(self.cache_size),
+            shrinking=self.shrinking,
+        )
+
+    def _source(self, kernel: AnyKernel, X: Any) -> Source:
+        source = Source(kernel, X, Backend.named(self.device), may_shift=self._is_balanced)
+        inputs.check_domain(kernel, X)
+        inputs.check_symmetry(source)
+        return source
+
+    def _solve(
+        self, source: Source, problems: list[DualProblem], settings: Settings
+    ) -> list[Solution]:
+        if self.solver != "pairwise" and self.selection == "second_order":
+            return batch.solve(source, problems, settings)
+        state = getattr(self, "random_state", None)
+        seed = 0 if state is None else int(check_random_state(state).randint(2**31 - 1))
+        driver = PairwiseSMO(self.selection, seed=seed)
+        return [driver.run(driver.start(source, p, settings)).solution for p in problems]
+
+    def _start_from_last_fit(self, task: Task, count: int) -> None:
+        """Move each problem's start near the last solution. Any feasible start is a right one."""
+        last = self._expansion.weights
+        if last.shape[0] != len(task.constants):
+            return
+        # Scaling down with C keeps the sums, where clipping would not.
+        ratio = getattr(self, "C", 1.0) / self._fitted_C
+        shrink = ratio if 0 < ratio < 1 else 1.0
+        for number, (problem, output) in enumerate(zip(task.problems, task.outputs, strict=True)):
+            span = slice(*last.indptr[output : output + 2])
+            beta = np.bincount(self.support_[last.indices[span]], last.data[span], count)
+            beta = beta[problem.sample] * (shrink * self._scales[output])
+            for bound in (problem.lower, problem.upper):  # undo the rounding of the scaling
+                beta = np.where(np.isclose(beta, bound, rtol=1e-12, atol=0), bound, beta)
+            task.problems[number] = problem._replace(start=make_feasible(problem, beta))
+
+    def _adopt(self, X: Any, source: Source, task: Task, solutions: list[Solution]) -> None:
+        """Set the fitted attributes, or raise if a problem has no usable solution."""
+        for problem, solution in zip(task.problems, solutions, strict=True):
+            if reason := outcome.failure(source, problem, solution, self.tol):
+                raise ValueError(reason)
+        outputs = len(task.constants)
+        intercept, self._scales = task.constants.copy(), np.ones(outputs)
+        steps, objective = np.zeros(outputs, np.int64), np.zeros(outputs)
+        entries = []
+        for problem, end, output in zip(task.problems, solutions, task.outputs, strict=True):
+            intercept[output], self._scales[output] = self._intercept(problem, end), end.scale
+            steps[output], objective[output] = end.steps, end.objective
+            used = np.flatnonzero(end.beta)
+            entries.append(
+                (end.coefficients[used], np.full(len(used), output), problem.sample[used])
+            )
+        data, owners, rows = map(np.concatenate, zip(*entries, strict=True))
+        weights = sparse.csc_array((data, (owners, rows)), shape=(outputs, row_count(X)))
+        weights.eliminate_zeros()
+        support = np.flatnonzero(np.diff(weights.indptr))
+        if task.classes is not None:
+            support = support[np.argsort(task.classes[support], kind="stable")]
+        self.support_ = support.astype(np.int32)
+        self.shape_fit_ = X.shape if hasattr(X, "shape") else (len(X),)
+        vectors = support if source.kernel is precomputed else select(X, support)
+        dual_coef = self._arrange(weights[:, support], task)
+        self._assemble(source.kernel, vectors, dual_coef, intercept)
+        if source.is_linear and source.centre is not None:
+            intercept -= self._expansion.coef @ source.centre
+        self._fitted_C = getattr(self, "C", 1.0)
+        self.n_iter_: Any = steps if outputs > 1 or task.classes is not None else int(steps[0])
+        self.objective_ = objective
+        self.kkt_gap_ = max(float(solution.gap) for solution in solutions)
+        self.converged_ = all(solution.status == Status.CONVERGED for solution in solutions)
+        self.fit_status_ = int(not self.converged_)
+        if reason := outcome.shortfall(solutions, self.tol):
+            warnings.warn(reason, ConvergenceWarning, stacklevel=4)
+
+    def _intercept(self, problem: DualProblem, solution: Solution) -> float:
+        return float(solution.intercept)
+
+    def _arrange(self, weights: sparse.csc_array, task: Task) -> Floats:
+        """Set `n_support_` and return `dual_coef_`, given the (p, support vectors) weights."""
+        self.n_support_ = np.bincount(weights.indices, minlength=weights.shape[0]).astype(np.int32)
+        return np.asarray(weights.toarray())
+
+    def _terms(self, dual_coef: Floats) -> list[Term]:
+        """Read `dual_coef_` as weights of the outputs."""
+        return [Term(np.arange(dual_coef.shape[1]), np.arange(len(dual_coef)), dual_coef.T)]
+
+    def _assemble(
+        self, kernel: AnyKernel, vectors: Any, dual_coef: Floats, intercept: Floats
+    ) -> None:
+        """Make the estimator ready to predict, from a fit's or a file's arrays."""
+        self.dual_coef_, self.intercept_ = dual_coef, intercept
+        self.support_vectors_ = vectors if isinstance(kernel, Kernel) else np.empty((0, 0))
+        if is_sparse(self.support_vectors_):
+            self.dual_coef_, self.support_vectors_ = as_sparse(dual_coef), as_sparse(vectors)
+        terms = self._terms(dual_coef)
+        self._expansion: Expansion = Expansion(kernel, vectors, terms, intercept, self._is_balanced)
+
+    @property
+    def kernel_(self) -> AnyKernel:
+        """The kernel of the fit, with the number that `gamma` came to."""
+        check_is_fitted(self)
+        return self._expansion.kernel
+
+    @property
+    def coef_(self) -> Matrix:
+        """The (p, d) weights of the columns, for the linear kernel."""
+        if not isinstance(self.kernel_, Linear):
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        coef = self._expansion.coef
+        coef = as_sparse(coef) if is_sparse(coef) else coef
+        (coef.data if is_sparse(coef) else coef).flags.writeable = False
+        return coef
+
+    def _scores(
+        self,
+        X: Any,
+        finish: Callable[[Floats], np.ndarray] = np.ascontiguousarray,
+        clearance: Callable[[Floats], Floats] | None = None,
+    ) -> np.ndarray:
+        """Validate X and evaluate the model on it: see `Expansion.apply`."""
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        X = inputs.check_rows(self, X, reset=False)
+        inputs.check_domain(self._expansion.kernel, X)
+        return self._expansion.apply(X, Backend.available(self.device), finish, clearance)

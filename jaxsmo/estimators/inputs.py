@@ -1,0 +1,256 @@
+"""Validation of what the estimators are given, and the kernel that their parameters describe."""
+
+import copy
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
+
+from jaxsmo import kernels
+from jaxsmo.arrays import Floats, Matrix, is_sparse, row_count
+from jaxsmo.gram.sources import AnyKernel, Source, precomputed
+from jaxsmo.pairs.rules import as_rule
+
+_SCALED_KERNELS = {"rbf": kernels.RBF, "laplacian": kernels.Laplacian, "chi2": kernels.ChiSquared}
+_PLAIN_KERNELS = {"linear": kernels.Linear, "cosine": kernels.Cosine, "tanimoto": kernels.Tanimoto}
+KERNEL_NAMES = (*_PLAIN_KERNELS, *_SCALED_KERNELS, "poly", "sigmoid", "precomputed")
+
+# A matrix is symmetric if it differs from its transpose by no more than float32 sums would.
+_ASYMMETRY = 1e-5
+_CHUNK_VALUES = 1 << 18
+
+
+def _is_number(value: Any, low: float, high: float = np.inf) -> bool:
+    return isinstance(value, Real) and low <= float(value) < high
+
+
+def _is_one_of(value: Any, options: Collection[str]) -> bool:
+    return isinstance(value, str) and value in options
+
+
+def _one_of(*options: str) -> tuple[Any, str]:
+    return lambda value: _is_one_of(value, options), f"one of {options}"
+
+
+_BOOLEAN = (lambda value: isinstance(value, bool | np.bool_), "True or False")
+_OPTIONAL_POSITIVE = (
+    lambda v: v is None or (isinstance(v, Real) and float(v) > 0),
+    "positive or None",
+)
+_RULES: dict[str, tuple[Any, str]] = {
+    "C": (lambda value: isinstance(value, Real) and float(value) > 0, "a positive number"),
+    "nu": (lambda value: isinstance(value, Real) and 0 < float(value) <= 1, "in the range (0, 1]"),
+    "epsilon": (lambda value: _is_number(value, 0), "a number that is not negative"),
+    "tol": (lambda value: _is_number(value, 0) and value > 0, "a positive number"),
+    "kernel": (
+        lambda value: callable(value) or _is_one_of(value, KERNEL_NAMES),
+        f"one of {KERNEL_NAMES}, a kernel object or a callable",
+    ),
+    "degree": (lambda value: isinstance(value, Integral) and int(value) >= 0, "a whole number"),
+    "gamma": (
+        lambda value: _is_number(value, 0) or _is_one_of(value, ("scale", "auto")),
+        "'scale', 'auto' or a number that is not negative",
+    ),
+    "coef0": (
+        lambda value: isinstance(value, Real) and np.isfinite(float(value)),
+        "a finite number",
+    ),
+    "max_iter": (lambda value: isinstance(value, Integral) and int(value) >= -1, "-1 or a count"),
+    "verbose": (lambda value: isinstance(value, Integral | np.bool_), "a boolean or a count"),
+    "class_weight": (
+        lambda value: value is None or isinstance(value, dict) or _is_one_of(value, ("balanced",)),
+        "a dict, 'balanced' or None",
+    ),
+    "cache_size": _OPTIONAL_POSITIVE,
+    "max_time": _OPTIONAL_POSITIVE,
+    "decision_function_shape": _one_of("ovr", "ovo"),
+    "multi_class": _one_of("ovo", "ovr"),
+    "solver": _one_of("auto", "block", "pairwise"),
+    "device": (
+        lambda v: v is None or _is_one_of(v, ("cpu", "gpu", "tpu")),
+        "None, 'cpu', 'gpu' or 'tpu'",
+    ),
+    **dict.fromkeys(("shrinking", "probability", "break_ties", "warm_start"), _BOOLEAN),
+}
+
+
+def check_parameters(model: Any) -> None:
+    """Raise a ValueError that names the first parameter with an unusable value."""
+    for name, value in vars(model).items():
+        if name in _RULES and not _RULES[name][0](value):
+            raise ValueError(
+                f"The {name!r} parameter of {type(model).__name__} must be {_RULES[name][1]}. "
+                f"Got {value!r} instead."
+            )
+    as_rule(model.selection)
+    if model.solver == "block" and model.selection != "second_order":
+        raise ValueError("selection applies to solver='pairwise'; blocks use 'second_order'.")
+
+
+def _is_numeric_table(X: Any) -> bool:
+    try:
+        array = np.asarray(X)
+    except ValueError:  # rows of different lengths
+        return False
+    return array.ndim == 2 and array.dtype.kind in "biuf"
+
+
+def _is_clean(model: Any, X: Any) -> bool:
+    """Recognise a few rows that validation would return unchanged, in a fraction of its time."""
+    return (
+        type(X) is np.ndarray
+        and X.dtype == np.float64
+        and X.shape[1:] == (getattr(model, "n_features_in_", None),)
+        and 0 < X.size <= _CHUNK_VALUES
+        and not hasattr(model, "feature_names_in_")
+        and bool(np.isfinite(X).all())
+    )
+
+
+def check_rows(model: Any, X: Any, *, reset: bool) -> Any:
+    """Return X as float64 rows or canonical CSR. A callable kernel may take any objects."""
+    kernel = model.kernel
+    is_function = callable(kernel) and not isinstance(kernel, kernels.Kernel)
+    if is_function and not sparse.issparse(X) and not _is_numeric_table(X):
+        if not row_count(X):
+            raise ValueError("X has no rows.")
+        return np.asarray(X) if hasattr(X, "shape") else list(X)
+    if sparse.issparse(X) and kernel == "precomputed":
+        raise TypeError("Sparse precomputed kernels are not supported: X must be dense.")
+    if reset or not _is_clean(model, X):
+        try:
+            X = validate_data(
+                model, X, accept_sparse="csr", dtype=np.float64, order="C", reset=reset
+            )
+        except ValueError as error:
+            if "X" in str(error):
+                raise
+            raise ValueError(f"X is not valid: {error}") from error
+    if is_sparse(X) and not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def check_weights(sample_weight: Any, count: int) -> Floats:
+    """Return (n,) weights, with negative ones at zero."""
+    if sample_weight is None:
+        return np.ones(count)
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(count, sample_weight)
+    weight = check_array(
+        sample_weight,
+        ensure_2d=False,
+        dtype=np.float64,
+        ensure_min_samples=0,
+        input_name="sample_weight",
+    )
+    if weight.shape != (count,):
+        raise ValueError(f"sample_weight has shape {weight.shape}, but X has {count} rows.")
+    if not (weight > 0).any():
+        raise ValueError("sample_weight must contain at least one positive, non-zero number.")
+    return np.asarray(np.maximum(weight, 0))
+
+
+def _variance(X: Matrix, weight: Floats) -> float:
+    """Return the variance of all entries, with each row counted `weight` times."""
+    total = weight.sum() * X.shape[1]
+    if is_sparse(X):
+        entry_weight = np.repeat(weight, np.diff(X.indptr))
+        mean = (entry_weight * X.data).sum() / total
+        zeros = (weight * (X.shape[1] - np.diff(X.indptr))).sum()
+        return float(((entry_weight * (X.data - mean) ** 2).sum() + zeros * mean**2) / total)
+    # Measured from one of the entries, a constant X has a variance of exactly zero.
+    origin, sums, step = X[weight.argmax(), 0], np.zeros(2), max(_CHUNK_VALUES // X.shape[1], 1)
+    for start in range(0, len(X), step):
+        counts = weight[start : start + step]
+        rows = X[start : start + step] - origin
+        rows[counts == 0] = 0
+        sums += (counts * rows.sum(1)).sum(), (counts * np.einsum("nd,nd->n", rows, rows)).sum()
+    return float(sums[1] / total - (sums[0] / total) ** 2)
+
+
+def make_kernel(model: Any, X: Any, weight: Floats) -> AnyKernel:
+    """Build the kernel that the parameters describe; `gamma="scale"` honours the weights."""
+    name, gamma = model.kernel, model.gamma
+    if isinstance(name, kernels.Kernel):
+        _check_kernel_object(name, X.shape[1])
+        return copy.deepcopy(name)
+    if callable(name):
+        return name  # type: ignore[no-any-return]
+    if name == "precomputed":
+        if X.shape[0] != X.shape[1]:
+            raise ValueError(
+                f"A precomputed kernel X must be a square matrix; got shape {X.shape}."
+            )
+        return precomputed
+    if name in _PLAIN_KERNELS:
+        return _PLAIN_KERNELS[name]()
+    if isinstance(gamma, str):
+        with np.errstate(all="ignore"):
+            variance = _variance(X, weight) if gamma == "scale" else 1.0
+        if not np.isfinite(variance):
+            raise ValueError("X holds values too large to square in float64. Scale X.")
+        gamma = 1 / (X.shape[1] * variance) if variance > 0 else 1.0
+    if name == "poly":
+        return kernels.Polynomial(float(gamma), float(model.coef0), int(model.degree))
+    if name == "sigmoid":
+        return kernels.Sigmoid(float(gamma), float(model.coef0))
+    return _SCALED_KERNELS[name](float(gamma))
+
+
+def _check_kernel_object(kernel: kernels.Kernel, width: int) -> None:
+    for part in kernels.parts(kernel):
+        if type(part).__module__ != kernels.__name__ or not hasattr(part, "gamma"):
+            continue
+        gamma = np.asarray(part.gamma)
+        shapes = ((), (width,)) if isinstance(part, tuple(_SCALED_KERNELS.values())) else ((),)
+        is_numeric = gamma.dtype.kind in "iuf" and gamma.shape in shapes
+        if not is_numeric or not (np.isfinite(gamma) & (gamma >= 0)).all():
+            raise ValueError(
+                f"The gamma of kernel {part!r} must be finite, not negative, of a shape in {shapes}."
+            )
+
+
+def check_domain(kernel: AnyKernel, X: Any) -> None:
+    """Refuse rows on which the kernel is not defined."""
+    if any(isinstance(part, kernels.ChiSquared) for part in kernels.parts(kernel)) and X.min() < 0:
+        raise ValueError("Negative values in data X: the chi-squared kernel takes none.")
+
+
+def check_symmetry(source: Source) -> None:
+    """Test all of a precomputed matrix, and a sample of a callable's values."""
+    if isinstance(source.kernel, kernels.Kernel):
+        return
+    K = source.X
+    if source.kernel is not precomputed:
+        rows = np.arange(0, source.count, max(source.count // 64, 1))
+        K = source.exact.columns(rows, rows)
+    allowed = _ASYMMETRY * max(K.max(), -K.min())
+    for start in range(0, len(K), 256):
+        if (
+            np.abs(K[start : start + 256, start:] - K[start:, start : start + 256].T).max()
+            > allowed
+        ):
+            raise ValueError("The kernel matrix of X is not symmetric: K[i, j] must equal K[j, i].")
+
+
+def check_targets(model: Any, y: Any, count: int, dtype: Any = None) -> np.ndarray:
+    """Return y as (n,), or as (n, outputs) if it has several columns."""
+    if y is None:
+        raise ValueError(
+            f"{type(model).__name__} requires y to be passed, but the target y is None."
+        )
+    y = y.toarray() if sparse.issparse(y) else y
+    try:
+        is_plain = type(y) is np.ndarray and y.dtype.kind in "biu" and y.ndim in (1, 2) and y.size
+        if not is_plain or dtype is not None:
+            y = check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"y is not valid: {error}") from error
+    if len(y) != count:
+        raise ValueError(f"X and y have inconsistent numbers of samples: {count} and {len(y)}.")
+    return np.asarray(column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y)

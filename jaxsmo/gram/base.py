@@ -1,0 +1,72 @@
+"""The interface through which solvers and models read kernel values."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsmo.arrays import AnyArray, Floats, Indices, aligned
+from jaxsmo.backend import Backend
+
+# Nanoseconds on a CPU, for choosing between ways to get the same values. Only the ratios matter.
+VALUE_COST = 0.2  # one kernel formula and its share of a sum
+COLUMN_COST = 0.0043  # one multiply-add inside a matrix product
+CALL_COST = 60e3  # one round trip to the device
+
+
+class Product(NamedTuple):
+    """A request for K[rows, columns] @ weights."""
+
+    rows: Indices  # (r,)
+    columns: Indices  # (c,) no repeats
+    weights: Floats  # (c,) or (c, p)
+
+
+class Gram(ABC):
+    """A kernel matrix that is read in pieces and need never exist as a whole."""
+
+    backend: Backend
+    dtype: type[np.floating]
+    # Nanoseconds to produce one value.
+    cost: float
+
+    @abstractmethod
+    def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
+        """Return K[rows, columns] transposed, as (c, r), in `out` if that is given."""
+
+    @abstractmethod
+    def times(self, product: Product) -> Floats:
+        """Return the (r,) or (r, p) product in float64."""
+
+    def blocks(self, samples: Indices) -> AnyArray:
+        """Return the (lanes, q, q) square submatrices for (lanes, q) rows."""
+        out = aligned(block_shape(samples), self.dtype)
+        for matrix, rows in zip(out, samples, strict=True):
+            self.columns(rows, rows, matrix)
+        return out
+
+    def times_each(self, products: list[Product]) -> list[Floats]:
+        """Serve several problems' vector products, from shared values where that costs less."""
+        if len(products) > 1:
+            rows = union([product.rows for product in products])
+            columns = union([product.columns for product in products])
+            together = len(rows) * len(columns) * (self.cost + COLUMN_COST * len(products))
+            apart = sum(len(p.rows) * len(p.columns) * self.cost + CALL_COST for p in products)
+            if together < apart:
+                weights = np.zeros((len(columns), len(products)))
+                for lane, product in enumerate(products):
+                    weights[np.searchsorted(columns, product.columns), lane] = product.weights
+                result = self.times(Product(rows, columns, weights))
+                place = np.empty(rows[-1] + 1, np.intp)
+                place[rows] = np.arange(len(rows))
+                return [result[place[p.rows], lane] for lane, p in enumerate(products)]
+        return [self.times(product) for product in products]
+
+
+def block_shape(samples: Indices) -> tuple[int, int, int]:
+    return samples.shape[0], samples.shape[1], samples.shape[1]
+
+
+def union(parts: list[Indices]) -> Indices:
+    """Return the sorted distinct values of some arrays of row numbers."""
+    return np.flatnonzero(np.bincount(np.concatenate(parts)))

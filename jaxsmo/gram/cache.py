@@ -1,0 +1,156 @@
+"""A cache of whole kernel columns, for values that cost more to compute than to read."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, padded
+from jaxsmo.gram.base import Gram, Product, block_shape, union
+from jaxsmo.pairs.update import at
+
+# Columns are stored in pages of this many values, so that no program's shape depends on n.
+_PAGE = 2048
+# Columns that one call sums, and that one pass over its running sum adds.
+_CALL_COLUMNS, _STRIDE = 4096, 4
+# Columns computed at a time when the whole matrix is stored.
+_STRIP = 512
+# Nanoseconds to read one stored value: along a column, and from scattered places.
+READ_COST, GATHER_COST = 0.1, 1.3
+
+
+def _sum_pages(store: Array, pages: Array, weights: Array, count: Array) -> Array:
+    def add_terms(turn: Array, total: Array) -> Array:
+        for term in range(_STRIDE):
+            index = turn * _STRIDE + term
+            total += at(weights, index) * at(store, at(pages, index))
+        return total
+
+    turns = (count + _STRIDE - 1) // _STRIDE
+    total: Array = lax.fori_loop(0, turns, add_terms, jnp.zeros(_PAGE, store.dtype))
+    return total
+
+
+def _gather_blocks(spare: Array, store: Array, starts: Array, places: Array) -> Array:
+    index = starts[:, :, None] + places[:, None, :]
+    return store.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+class CachedGram(Gram):
+    """Keeps the columns of `source` over some `rows`, within a budget of bytes.
+
+    The store is host memory that CPU programs read in place; a page costs nothing until it is
+    filled. What does not fit is recomputed, so speed falls gradually with the budget.
+    """
+
+    def __init__(self, source: Gram, rows: Indices, budget: int) -> None:
+        self.source, self.rows = source, rows
+        self.backend, self.dtype, self.cost = source.backend, source.dtype, source.cost
+        self._pages = -(-len(rows) // _PAGE)
+        allowed = budget // (_PAGE * np.dtype(self.dtype).itemsize)
+        length = min(bucket(len(rows) * self._pages, 2048, 4), allowed)
+        self._store = aligned((length, _PAGE), self.dtype)
+        self.capacity = min(length // self._pages, len(rows))
+        self._by_slot = self._store[: self.capacity * self._pages].reshape(-1, self._pages * _PAGE)
+        self._place = np.zeros(rows[-1] + 1, np.intp)
+        self._place[rows] = np.arange(len(rows))
+        self._slot = np.full(rows[-1] + 1, -1)
+        self._owner = np.zeros(self.capacity, np.intp)
+        self._last_use = np.zeros(self.capacity, np.int64)
+        self._filled = self._clock = 0
+
+    def fetch(self, columns: Indices, *, may_evict: bool = False) -> None:
+        """Store as many of some distinct columns as there is room for."""
+        self._clock += 1
+        slots = self._slot[columns]
+        self._last_use[slots[slots >= 0]] = self._clock
+        missing = columns[slots < 0]
+        fresh, rest = np.split(missing, [self.capacity - self._filled])
+        slots = np.arange(self._filled, self._filled + len(fresh))
+        self._filled += len(fresh)
+        if len(fresh):
+            self.source.columns(fresh, self.rows, self._by_slot[slots[0] : self._filled])
+            self._assign(fresh, slots)
+        if len(rest) and may_evict:
+            # Columns used lately are the free variables, which the next rounds will need again.
+            stale = np.flatnonzero(self._last_use < self._clock - 2)
+            slots = stale[np.argsort(self._last_use[stale], kind="stable")][: len(rest)]
+            self._slot[self._owner[slots]] = -1
+            for start in range(0, len(slots), 256):
+                part = slice(start, min(start + 256, len(slots)))
+                values = self.source.columns(rest[part], self.rows)
+                self._by_slot[slots[part], : len(self.rows)] = values
+            self._assign(rest[: len(slots)], slots)
+
+    def fill(self) -> None:
+        """Store the whole matrix, which must fit, computing only one triangle of it."""
+        count = len(self.rows)
+        for start in range(0, count, _STRIP):
+            strip = slice(start, min(start + _STRIP, count))
+            self.source.columns(
+                self.rows[strip], self.rows[start:], self._by_slot[strip, start:count]
+            )
+            for first in range(strip.stop, count, _STRIP // 4):  # in pieces that stay in the cache
+                piece = slice(first, min(first + _STRIP // 4, count))
+                self._by_slot[piece, strip] = self._by_slot[strip, piece].T
+        self._filled = count
+        self._assign(self.rows, np.arange(count))
+
+    def _assign(self, columns: Indices, slots: Indices) -> None:
+        self._slot[columns], self._owner[slots], self._last_use[slots] = slots, columns, self._clock
+
+    def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
+        return self.source.columns(columns, rows, out)
+
+    def blocks(self, samples: Indices) -> AnyArray:
+        needed = np.unique(samples)
+        missing = np.count_nonzero(self._slot[needed] < 0)
+        saving = samples.size * samples.shape[1] * (self.cost - GATHER_COST)
+        # Most columns that enter a block move, and would be computed for the update anyway.
+        if missing * len(self.rows) * self.cost / 2 < saving:
+            self.fetch(needed)
+        if saving <= 0 or (self._slot[needed] < 0).any():
+            return self.source.blocks(samples)
+        index = np.int32 if self._store.size < 2**31 else np.int64
+        starts = (self._slot[samples] * (self._pages * _PAGE)).astype(index)
+        arguments = self._store, starts, self._place[samples].astype(index)
+        return self.backend.run_into_spare(
+            _gather_blocks, block_shape(samples), self.dtype, *arguments
+        )
+
+    def _read(self, product: Product) -> Floats:
+        rows, columns, weights = product
+        places = self._place[rows]
+        wanted = np.flatnonzero(np.bincount(places // _PAGE))
+        slots = self._slot[columns]
+        order = np.argsort(slots)
+        results = []
+        for start in range(0, len(order), _CALL_COLUMNS):
+            part = order[start : start + _CALL_COLUMNS]
+            # Padding points at a filled column: an unfilled one could hold NaN.
+            first = np.full(_CALL_COLUMNS, slots[part[0]] * self._pages, np.int32)
+            first[: len(part)] = slots[part] * self._pages
+            terms = padded(weights[part], _CALL_COLUMNS, self.dtype), np.int32(len(part))
+            results += [
+                (page, self.backend.run(_sum_pages, self._store, first + int(page), *terms))
+                for page in wanted
+            ]
+        total = np.zeros((self._pages, _PAGE))
+        with np.errstate(all="ignore"):  # the tail of the last page is never filled or used
+            for page, result in results:
+                total[page] += np.asarray(result)
+        return total.ravel()[places]
+
+    def times(self, product: Product) -> Floats:
+        return self.times_each([product])[0]
+
+    def times_each(self, products: list[Product]) -> list[Floats]:
+        is_broad = sum(len(product.rows) for product in products) > len(self.rows) / 2
+        self.fetch(union([product.columns for product in products]), may_evict=is_broad)
+        totals, remainders = [], []
+        for rows, columns, weights in products:
+            held = self._slot[columns] >= 0
+            if len(rows) * self.cost < len(self.rows) * READ_COST:
+                held[:] = False
+            totals.append(self._read(Product(rows, columns[held], weights[held])))
+            remainders.append(Product(rows, columns[~held], weights[~held]))
+        return [a + b for a, b in zip(totals, self.source.times_each(remainders), strict=True)]

@@ -1,0 +1,91 @@
+"""Dense rows, cut into fixed-size operands for the tile programs."""
+
+import numpy as np
+from jax import Array
+
+from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, is_sparse, padded
+from jaxsmo.backend import Backend
+from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
+
+# Values converted at a time, so that the float64 intermediate stays in the processor's cache.
+_CHUNK_VALUES = 1 << 16
+# Above this width a tile is dear enough for finer sizes to pay for their extra calls.
+_WIDE = 256
+# A tile's operand holds at most this many values, however wide the data.
+_OPERAND_VALUES = 1 << 23
+
+
+def _gather(table: Array, index: Array) -> Array:
+    return table[index]
+
+
+class DenseRows:
+    """Rows less a centre, in a working dtype. The subtraction comes first, in float64."""
+
+    def __init__(
+        self, X: Matrix, centre: Floats | None, dtype: type[np.floating], backend: Backend
+    ) -> None:
+        self.X, self.centre, self.dtype, self.backend = X, centre, dtype, backend
+        self.count, self.width = X.shape
+        self.cost = (VALUE_COST + COLUMN_COST * self.width) * np.dtype(dtype).itemsize / 4
+        self._table: AnyArray = None
+        largest = 2048 if self.width > _WIDE else 4096
+        if not backend.is_cpu:
+            largest = 32768
+        while largest > 256 and largest * self.width > _OPERAND_VALUES * (
+            1 if backend.is_cpu else 8
+        ):
+            largest //= 2
+        self.row_tiles = (largest // 4, largest)
+        self.column_tiles = (largest // 32, largest // 8)
+        # Column tiles prepared together and summed on the device. It bounds memory and rounding.
+        self.panel = 8
+
+    def _convert(self, index: Indices | None, out: Floats) -> None:
+        count = self.count if index is None else len(index)
+        step = max(_CHUNK_VALUES // self.width, 1)
+        for start in range(0, count, step):
+            part = slice(start, min(start + step, count))
+            rows = self.X[part if index is None else index[part]]
+            rows = rows.toarray() if is_sparse(rows) else rows
+            out[part] = rows if self.centre is None else rows - self.centre
+
+    def keep(self) -> Floats:
+        """Convert all the rows once, for repeated use; return their squared norms."""
+        capacity = self.count if self.backend.is_cpu else bucket(self.count, 4096)
+        table = aligned((capacity, self.width), self.dtype, zero=capacity > self.count)
+        self._convert(None, table)
+        self._table = table if self.backend.is_cpu else self.backend.put(table)
+        return np.asarray(np.einsum("nd,nd->n", table, table)[: self.count], float)
+
+    def take(self, index: Indices, size: int) -> AnyArray:
+        """Return the rows `index` as a (size, d) operand; padding holds finite rows."""
+        if self._table is not None and not self.backend.is_cpu:
+            return self.backend.run(_gather, self._table, padded(index, size, np.int32))
+        count = len(index)
+        is_run = count == size and index[-1] - index[0] == size - 1 and (np.diff(index) == 1).all()
+        if self._table is not None and is_run:
+            return self._table[index[0] : index[0] + size]
+        out = aligned((size, self.width), self.dtype)
+        if self._table is None:
+            self._convert(index, out)
+        else:
+            np.take(self._table, index, axis=0, out=out[:count], mode="clip")
+        out[count:] = out[0]
+        return out
+
+    # Either side of a dense tile has the same form.
+    take_columns = take
+
+    def combine(self, index: Indices, weights: Floats, size: int) -> AnyArray:
+        """Return the p weighted sums of some rows, for (c, p) weights, as a column operand."""
+        sums = np.zeros((size, self.width))
+        step = self.row_tiles[-1]
+        for start in range(0, len(index), step):
+            part = index[start : start + step]
+            rows = np.asarray(self.take(part, bucket(len(part), 64)))[: len(part)]
+            # For one vector `einsum` spares waking BLAS's threads, which would compete with XLA's.
+            sums[: weights.shape[1]] += np.einsum(
+                "cp,cd->pd", weights[start : start + step], rows, optimize=weights.shape[1] > 1
+            )
+        return sums.astype(self.dtype)

@@ -1,0 +1,217 @@
+"""Chooses how to evaluate a kernel on given data: the form of the rows, the centre, the dtype."""
+
+import copy
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count
+from jaxsmo.backend import Backend
+from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.dense import DenseRows
+from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
+from jaxsmo.gram.sparse import SparseRows, centred
+from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram, tiles
+from jaxsmo.kernels import RBF, Kernel, Linear, parts
+
+# A kernel object, or a function of two sets of rows that only the host can run.
+AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
+
+# Rows that estimate the centre, which need only be roughly central.
+_CENTRE_ROWS = 512
+# A sparse column is centred if it is full and its mean is this many deviations from zero.
+_OFF_CENTRE = 4
+# float32 is tried only while magnitudes are within this factor of one, so it cannot overflow.
+_FLOAT32_RANGE = 1e6
+# Past this magnitude, |x|² + |z|² − 2 x · z leaves an RBF value no digits in float32 and too few
+# in float64.
+_CANCELLING = 100.0
+# Past this, sums of kernel values could overflow float64.
+_LARGEST_MAGNITUDE = 1e70
+
+
+def precomputed(values: Floats, columns: Indices) -> Floats:
+    """The kernel of data that is already a kernel matrix, whose columns are known by number."""
+    return values[:, columns]
+
+
+def _find_centre(X: Matrix) -> Floats | None:
+    rows = X[:: max(X.shape[0] // _CENTRE_ROWS, 1)]
+    if not is_sparse(X):
+        return np.asarray(rows.mean(0))
+    used, counts = np.unique(rows.indices, return_counts=True)
+    full = used[counts == rows.shape[0]]
+    values = rows[:, full].toarray()
+    is_far = np.abs(values.mean(0)) > _OFF_CENTRE * values.std(0)
+    if not is_far.any():
+        return None
+    centre = np.zeros(X.shape[1])
+    centre[full[is_far]] = values.mean(0)[is_far]
+    return centre
+
+
+class Source:
+    """A kernel on one set of rows: its `exact` float64 matrix and its `fast` one.
+
+    With `may_shift`, the linear kernel is centred too. That suits problems whose variables sum to
+    zero, for which only the intercept changes: see `intercept_shift`.
+    """
+
+    def __init__(
+        self, kernel: AnyKernel, X: Matrix, backend: Backend, *, may_shift: bool = False
+    ) -> None:
+        self.kernel, self.X, self.backend = kernel, X, backend
+        self.count = row_count(X)
+        self.is_linear = isinstance(kernel, Linear)
+        self.is_tiled = isinstance(kernel, Kernel) and (not is_sparse(X) or kernel.uses_dots())
+        self.centre: Floats | None = None
+        is_invariant = isinstance(kernel, Kernel) and kernel.shift_invariant()
+        if self.is_tiled and self.count and (is_invariant or (self.is_linear and may_shift)):
+            self.centre = _find_centre(X)
+        # Lookups by column are cheap only while there are fewer columns than non-zeros.
+        is_vast = self.is_tiled and is_sparse(X) and X.shape[1] > max(X.nnz, 1 << 16)
+        self._vocabulary = np.unique(X.indices) if is_vast else None
+        self._kept: dict[type[np.floating], tuple[Rows, Floats]] = {}
+
+    def with_kernel(self, kernel: Kernel) -> "Source":
+        """Return the source for other hyperparameters, sharing the converted rows."""
+        other = copy.copy(self)
+        other.kernel = kernel
+        for name in ("magnitude", "formula", "fast", "exact", "first_dtype"):
+            vars(other).pop(name, None)
+        return other
+
+    def _rows(self, X: Matrix, dtype: type[np.floating]) -> Rows:
+        backend = self.backend.precise if dtype is np.float64 else self.backend
+        if is_sparse(self.X):
+            X = X if is_sparse(X) else type(self.X)(X)
+            return SparseRows(centred(X, self.centre), self._vocabulary, dtype, backend)
+        return DenseRows(X, self.centre, dtype, backend)
+
+    def keep(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
+        """Return the rows converted once and for all, and their squared norms."""
+        if dtype not in self._kept:
+            rows = self._rows(self.X, dtype)
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._kept[dtype] = rows, rows.keep()
+        return self._kept[dtype]
+
+    @cached_property
+    def magnitude(self) -> Floats | None:
+        """The (n,) scale of each row's rounding errors, if the kernel knows it."""
+        if not isinstance(self.kernel, Kernel) or not self.is_tiled:
+            return None
+        squares = self.keep(np.float32)[1]
+        if not np.isfinite(squares).all() or squares.max() < 1 / _FLOAT32_RANGE**2:
+            squares = self.keep(np.float64)[1]
+        with np.errstate(over="ignore", invalid="ignore"):
+            magnitude = self.kernel.astype(np.float64).magnitude(squares)
+        if magnitude is not None and not magnitude.max() < _LARGEST_MAGNITUDE:
+            raise ValueError(
+                f"The kernel's values on X are too large to compute with ({self.kernel!r}). "
+                "Scale X, or lower gamma or degree."
+            )
+        return magnitude
+
+    @cached_property
+    def formula(self) -> AnyKernel:
+        """The kernel, by a formula that is accurate on these rows."""
+        kernel = self.kernel
+        if isinstance(kernel, Kernel) and self.is_tiled:
+            squares = self.keep(np.float32)[1]
+            for part in parts(kernel.astype(np.float64)):
+                if isinstance(part, RBF) and not part.magnitude(squares).max() < _CANCELLING:
+                    return kernel.without_cancellation()
+        return kernel
+
+    @cached_property
+    def first_dtype(self) -> type[np.floating]:
+        """float32 wherever its rounding can be estimated and it cannot overflow."""
+        if self.magnitude is None or self.formula is not self.kernel:
+            return np.float64
+        largest_norm = np.sqrt(self.keep(np.float32)[1].max())
+        sizes = (self.magnitude.max(), largest_norm)
+        is_moderate = all(1 / _FLOAT32_RANGE < size < _FLOAT32_RANGE for size in sizes)
+        return np.float32 if is_moderate else np.float64
+
+    def _own_rows(self, dtype: type[np.floating]) -> Rows:
+        # A few float64 rows for the final check are cheaper to convert as they are needed.
+        is_occasional = dtype is not self.first_dtype and not is_sparse(self.X)
+        if is_occasional and dtype not in self._kept:
+            return self._rows(self.X, dtype)
+        return self.keep(dtype)[0]
+
+    def gram(self, dtype: type[np.floating], other: Matrix = None, *, swap: bool = False) -> Gram:
+        """Return the matrix with our rows as columns, and our own or `other` rows as rows.
+
+        `swap` exchanges the two sides; it needs `is_swappable`.
+        """
+        kernel, left = self.formula, self.X if other is None else other
+        if not isinstance(kernel, Kernel):
+            backend = self.backend.precise
+            if kernel is precomputed:
+                return HostGram(partial(_read_precomputed, left, self.X), backend)
+            return HostGram(CalledTiles(kernel, left, self.X, backend), backend)
+        if is_sparse(self.X) and not kernel.uses_dots():
+            left = left if is_sparse(left) else type(self.X)(left)
+            backend = self.backend.precise
+            return HostGram(densified_tiles(kernel, left, self.X, backend), backend)
+        own = self._own_rows(dtype)
+        sides = (own if other is None else self._rows(other, dtype), own)
+        kind = LinearGram if self.is_linear else TiledGram
+        return kind(kernel, *(sides[::-1] if swap else sides))
+
+    @property
+    def is_swappable(self) -> bool:
+        return self.is_tiled and (not is_sparse(self.X) or self.formula is self.kernel)
+
+    @cached_property
+    def exact(self) -> Gram:
+        return self.gram(np.float64)
+
+    @cached_property
+    def fast(self) -> Gram:
+        return self.exact if self.first_dtype is np.float64 else self.gram(np.float32)
+
+    @cached_property
+    def diagonal(self) -> Floats:
+        """The (n,) float64 value of each row with itself."""
+        rows = np.arange(self.count)
+        squares = (
+            self.exact.columns(rows[part], rows[part]) for part, _ in tiles(len(rows), (128,))
+        )
+        return np.concatenate([square.diagonal() for square in squares])
+
+    @property
+    def rounding_scale(self) -> Floats:
+        """`magnitude` where that applies, else the estimate that the diagonal gives."""
+        if self.magnitude is not None and self.formula is self.kernel:
+            return self.magnitude
+        return np.sqrt(np.abs(self.diagonal))
+
+    def expand(self, rows: Indices, columns: Indices, weights: Floats) -> Floats:
+        """Return K[rows, columns] @ weights in float64, for any weights that may be mostly zero."""
+        merged = np.bincount(columns, weights)
+        used = np.flatnonzero(merged)
+        if not len(used):
+            return np.zeros(len(rows))
+        return self.exact.times(Product(rows, used, merged[used]))
+
+    def shifted_rows(self, rows: Indices | slice = slice(None)) -> Matrix:
+        """Return some rows less the centre."""
+        if is_sparse(self.X):
+            return centred(self.X[rows], self.centre)
+        return self.X[rows] if self.centre is None else self.X[rows] - self.centre
+
+    def intercept_shift(self, rows: Indices, weights: Floats) -> float:
+        """Return what to add to a fitted intercept to undo the centring of the linear kernel."""
+        if not self.is_linear or self.centre is None:
+            return 0.0
+        return -float((weights @ self.shifted_rows(rows)) @ self.centre)
+
+
+def _read_precomputed(left: Floats, right: Any, rows: Indices, columns: Indices) -> Floats:
+    # In a fit both sides are the matrix; a model keeps just the numbers of its columns.
+    return np.asarray(left[np.ix_(rows, right[columns] if right.ndim == 1 else columns)])

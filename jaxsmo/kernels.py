@@ -1,0 +1,315 @@
+"""Kernel formulas.
+
+A kernel is a pytree whose leaves are its hyperparameters, so `jit`, `vmap` and `grad` see through
+it and a new `gamma` compiles nothing. It also has `get_params` and `set_params`, so a grid search
+reaches `kernel__gamma`. Add or multiply kernels with `+` and `*`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray, Floats
+
+K = TypeVar("K", bound="Kernel")
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field,))
+def kernel_class(cls: type[K]) -> type[K]:
+    """Make a `Kernel` subclass a dataclass and a pytree of its fields."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(cls))
+
+
+def dots(A: Array, B: Array) -> Array:
+    """Return A Bᵀ at full precision; accelerators default to fewer bits."""
+    return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
+def _summed(term: Callable[[Array, Array], Array], A: Array, B: Array) -> Array:
+    """Sum `term` over the columns for every pair of rows. XLA fuses away the 3-D array."""
+    return term(A[:, None, :], B[None, :, :]).sum(-1)
+
+
+def _ratio(top: Array, bottom: Array) -> Array:
+    """Divide, with 0 / 0 = 0 in both the value and the gradient."""
+    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
+
+
+class Kernel:
+    """Base class. A subclass defines `__call__`, or `from_dots` if dot products suffice."""
+
+    # Moving every row by the same vector changes no value.
+    is_stationary: ClassVar[bool] = False
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        """Return the (a, b) kernel values between the rows of A (a, d) and B (b, d)."""
+        return self.from_dots(dots(A, B), (A * A).sum(1)[:, None], (B * B).sum(1)[None, :])
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        """Return the values from dot products and the squared norms of both sides."""
+        raise NotImplementedError
+
+    def uses_dots(self) -> bool:
+        """Whether `from_dots` gives this kernel. Sparse rows are fastest with one that does."""
+        return type(self).from_dots is not Kernel.from_dots
+
+    def diagonal(self, A: Array) -> Array:
+        """Return the (a,) values of each row with itself."""
+        return jax.vmap(lambda row: self(row[None], row[None])[0, 0])(A)
+
+    def magnitude(self, squares: Floats) -> Floats | None:
+        """Return s (n,) such that value (i, j) is rounded by about epsilon · sᵢ · sⱼ.
+
+        `squares` holds the squared norms of the rows. `None` means unknown: such a kernel
+        is evaluated in float64 only.
+        """
+        return None
+
+    def shift_invariant(self) -> bool:
+        return self.is_stationary
+
+    def without_cancellation(self) -> "Kernel":
+        """Return the same kernel by a slower formula that stays exact for far-flung rows."""
+        return self
+
+    def astype(self, dtype: Any) -> Self:
+        """Return a copy whose hyperparameters are NumPy arrays of `dtype`."""
+        leaves, tree = jax.tree.flatten(self, is_leaf=lambda node: isinstance(node, list | tuple))
+        cast: Self = jax.tree.unflatten(tree, [np.asarray(leaf, dtype) for leaf in leaves])
+        return cast
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        params = dict(vars(self))
+        for name, part in vars(self).items():
+            if deep and isinstance(part, Kernel):
+                params |= {f"{name}__{key}": value for key, value in part.get_params().items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        for key, value in sorted(params.items()):
+            name, _, inner = key.partition("__")
+            if name not in vars(self):
+                raise ValueError(f"Invalid parameter {name!r} for kernel {self!r}.")
+            if inner:
+                getattr(self, name).set_params(**{inner: value})
+            else:
+                setattr(self, name, value)
+        return self
+
+    def __add__(self, other: "Kernel | float") -> "Sum":
+        return Sum(self, other if isinstance(other, Kernel) else Constant(other))
+
+    def __mul__(self, other: "Kernel | float") -> "Product":
+        return Product(self, other if isinstance(other, Kernel) else Constant(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+@kernel_class
+class Linear(Kernel):
+    """x · z"""
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        return dot
+
+    def magnitude(self, squares: Floats) -> Floats:
+        return np.sqrt(squares)
+
+
+@kernel_class
+class Polynomial(Kernel):
+    """(gamma x · z + coef0) ^ degree"""
+
+    gamma: AnyArray = 1.0
+    coef0: AnyArray = 0.0
+    degree: int = dataclasses.field(default=3, metadata={"static": True})
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        return lax.integer_pow(self.gamma * dot + self.coef0, int(self.degree))
+
+    def magnitude(self, squares: Floats) -> Floats:
+        base = self.gamma * squares + abs(self.coef0)
+        return np.asarray(np.sqrt(max(self.degree, 1) * base**self.degree))
+
+
+@kernel_class
+class Sigmoid(Kernel):
+    """tanh(gamma x · z + coef0). It is not positive definite: a fit ends at a KKT point."""
+
+    gamma: AnyArray = 1.0
+    coef0: AnyArray = 0.0
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        return jnp.tanh(self.gamma * dot + self.coef0)
+
+    def magnitude(self, squares: Floats) -> Floats:
+        return np.asarray(np.sqrt(1 + self.gamma * squares))
+
+
+@kernel_class
+class RBF(Kernel):
+    """exp(−Σₖ gammaₖ (xₖ − zₖ)²), with one `gamma` or one per column."""
+
+    gamma: AnyArray = 1.0
+    is_stationary: ClassVar[bool] = True
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        if self.uses_dots():
+            return super().__call__(A, B)
+        scaled = A * self.gamma
+        left, right = (scaled * A).sum(1), (B * self.gamma * B).sum(1)
+        return RBF(1.0).from_dots(dots(scaled, B), left[:, None], right[None, :])
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        distance = left + right - 2 * dot
+        return jnp.exp(-self.gamma * jnp.where(distance > 0, distance, 0))
+
+    def uses_dots(self) -> bool:
+        return np.ndim(self.gamma) == 0
+
+    def magnitude(self, squares: Floats) -> Floats:
+        return np.asarray(np.sqrt(1 + 2 * np.max(self.gamma) * squares))
+
+    def without_cancellation(self) -> Kernel:
+        return _RBFByDifferences(self.gamma)
+
+
+@kernel_class
+class _RBFByDifferences(Kernel):
+    gamma: AnyArray
+    is_stationary: ClassVar[bool] = True
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        return jnp.exp(-_summed(lambda a, b: self.gamma * (a - b) ** 2, A, B))
+
+
+@kernel_class
+class Laplacian(Kernel):
+    """exp(−Σₖ gammaₖ |xₖ − zₖ|), with one `gamma` or one per column."""
+
+    gamma: AnyArray = 1.0
+    is_stationary: ClassVar[bool] = True
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        # Unlike `abs`, this has slope 0 at a tie, as central differences do.
+        return jnp.exp(-_summed(lambda a, b: self.gamma * jnp.sign(a - b) * (a - b), A, B))
+
+
+@kernel_class
+class ChiSquared(Kernel):
+    """exp(−gamma Σₖ (xₖ − zₖ)² / (xₖ + zₖ)), for non-negative rows such as histograms."""
+
+    gamma: AnyArray = 1.0
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        return jnp.exp(-_summed(lambda a, b: self.gamma * _ratio((a - b) ** 2, a + b), A, B))
+
+
+@kernel_class
+class Cosine(Kernel):
+    """x · z / (|x| |z|), and 0 for a row of zeros."""
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        def inverse_norm(squares: Array) -> Array:
+            return lax.rsqrt(jnp.where(squares > 0, squares, 1))
+
+        return dot * inverse_norm(left) * inverse_norm(right)
+
+    def magnitude(self, squares: Floats) -> Floats:
+        return np.ones_like(squares)
+
+
+@kernel_class
+class Tanimoto(Kernel):
+    """x · z / (|x|² + |z|² − x · z), and 0 between two rows of zeros."""
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        return _ratio(dot, left + right - dot)
+
+    def magnitude(self, squares: Floats) -> Floats:
+        return np.ones_like(squares)
+
+
+@kernel_class
+class Constant(Kernel):
+    """The same `value` for every pair: `2.0 * RBF()` is a product with one."""
+
+    value: AnyArray = 1.0
+    is_stationary: ClassVar[bool] = True
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        return jnp.zeros_like(dot) + jnp.asarray(self.value)
+
+    def magnitude(self, squares: Floats) -> Floats:
+        return np.full_like(squares, np.sqrt(abs(self.value)))
+
+
+@dataclasses.dataclass
+class _Combination(Kernel):
+    first: Kernel
+    second: Kernel
+
+    def _combine(self, first: AnyArray, second: AnyArray) -> AnyArray:
+        raise NotImplementedError
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        return jnp.asarray(self._combine(self.first(A, B), self.second(A, B)))
+
+    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+        parts = (part.from_dots(dot, left, right) for part in (self.first, self.second))
+        return jnp.asarray(self._combine(*parts))
+
+    def uses_dots(self) -> bool:
+        return self.first.uses_dots() and self.second.uses_dots()
+
+    def shift_invariant(self) -> bool:
+        return self.first.shift_invariant() and self.second.shift_invariant()
+
+    def without_cancellation(self) -> Kernel:
+        return type(self)(self.first.without_cancellation(), self.second.without_cancellation())
+
+    def magnitude(self, squares: Floats) -> Floats | None:
+        first, second = self.first.magnitude(squares), self.second.magnitude(squares)
+        if first is None or second is None:
+            return None
+        return np.asarray(np.sqrt(self._combine(first**2, second**2)))
+
+
+@kernel_class
+class Sum(_Combination):
+    """first(x, z) + second(x, z)"""
+
+    def _combine(self, first: AnyArray, second: AnyArray) -> AnyArray:
+        return first + second
+
+
+@kernel_class
+class Product(_Combination):
+    """first(x, z) · second(x, z)"""
+
+    def _combine(self, first: AnyArray, second: AnyArray) -> AnyArray:
+        return first * second
+
+
+@kernel_class
+class Function(Kernel):
+    """A function `k(A, B)` that JAX can trace, as a kernel."""
+
+    function: Callable[[Array, Array], Array] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return self.function(A, B)
+
+
+def parts(kernel: Any) -> list[Any]:
+    """List the simple kernels of which `kernel` is a sum or product."""
+    if isinstance(kernel, _Combination):
+        return parts(kernel.first) + parts(kernel.second)
+    return [kernel]

@@ -1,0 +1,1 @@
+"""Fitted models, multi-class coding and the pure fit functions."""

@@ -1,0 +1,1 @@
+"""The pair update and the rules that choose pairs."""

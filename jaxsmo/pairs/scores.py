@@ -1,0 +1,28 @@
+"""How promising each variable is for the next pair, in NumPy or JAX.
+
+Scores are (m,) and never negative; zero means that the variable is no use.
+"""
+
+from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo.qp.optimality import Freedom
+
+
+def violations(errors: AnyArray, free: Freedom, low: AnyArray) -> AnyArray:
+    """Score each variable by the gap that it forms with the lowest error `low` of its group."""
+    worst = (errors + free.rise - low[:, None]).max(0)
+    return namespace(errors).where(worst > 0, worst, 0)
+
+
+def gains(slope: AnyArray, row: AnyArray, diagonal: AnyArray, own: AnyArray) -> AnyArray:
+    """Score each partner of a variable by twice the fall in the objective if no bound is met.
+
+    `slope` is −inf for a variable that cannot be its partner, `row` is the variable's kernel row
+    and `own` its diagonal value.
+    """
+    xp = namespace(slope)
+    limits = xp.finfo(row.dtype)
+    # A flat direction ranks as the flattest that rounding can show, whatever the kernel's scale.
+    flattest = limits.eps * xp.abs(own) + limits.tiny**0.5
+    curvature = xp.maximum(own + diagonal - 2 * row, flattest)
+    gain = slope.astype(row.dtype) ** 2 / curvature
+    return xp.where(slope > 0, gain + limits.tiny, 0)  # an underflow must not rank as no use

@@ -1,0 +1,62 @@
+"""The analytic update of one pair, which every driver uses."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsmo.qp.problem import DualProblem
+
+
+def at(array: Array, index: Array) -> Array:
+    """Read `array[index]` for an index known to be in range, with no wrapping or checks."""
+    item: Array = lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
+    return item
+
+
+def move_pair(
+    beta_i: Array, beta_j: Array, *, upper_i: Array, lower_j: Array, slope: Array, curvature: Array
+) -> tuple[Array, Array, Array]:
+    """Raise βᵢ and lower βⱼ by the best amount; return both and that amount. All scalars."""
+    headroom, legroom = upper_i - beta_i, beta_j - lower_j
+    room = jnp.minimum(headroom, legroom)
+    # With no positive curvature the objective falls all the way to the boundary.
+    stops_inside = (curvature > 0) & (slope < curvature * room)
+    shift = lax.select(stops_inside, slope / curvature, room)
+    shift = lax.select(slope > 0, shift, jnp.zeros_like(shift))
+    # A bound is assigned, not reached by addition: a variable an ulp inside would count as free.
+    return (
+        lax.select(shift >= headroom, upper_i, beta_i + shift),
+        lax.select(shift >= legroom, lower_j, beta_j - shift),
+        shift,
+    )
+
+
+def take_step(
+    problem: DualProblem,
+    beta: Array,
+    errors: Array,
+    pair: tuple[Array, Array],
+    rows: tuple[Array, Array],
+    is_wanted: Array | bool = True,
+) -> tuple[Array, Array]:
+    """Move weight from j to i, given their (m,) kernel rows; return the new β and errors.
+
+    β may be wider than the errors: it then keeps its sums and bounds at its own precision.
+    """
+    (i, j), (row_i, row_j) = pair, rows
+    slope = jnp.where(is_wanted, at(errors, i) - at(errors, j), 0)
+    curvature = at(row_i, i) + at(row_j, j) - 2 * at(row_i, j)
+    moved = move_pair(
+        at(beta, i),
+        at(beta, j),
+        upper_i=at(problem.upper, i),
+        lower_j=at(problem.lower, j),
+        slope=slope.astype(beta.dtype),
+        curvature=curvature.astype(beta.dtype),
+    )
+    # XLA would repeat these scalars inside both updates, and then have to copy both arrays. It
+    # never repeats a reduction, so gathered by one they are worked out once.
+    slot = jnp.arange(6).reshape(2, 3)
+    move = jnp.sum(sum(jnp.where(slot == k, value, 0) for k, value in enumerate(moved)), 0)
+    index = jnp.arange(beta.size, dtype=i.dtype)
+    beta = jnp.where(index == i, move[0], jnp.where(index == j, move[1], beta))
+    return beta, errors - move[2].astype(errors.dtype) * (row_i - row_j)

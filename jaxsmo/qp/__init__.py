@@ -1,0 +1,1 @@
+"""The dual problem, its five formulations and its optimality conditions."""

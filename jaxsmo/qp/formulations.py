@@ -1,0 +1,86 @@
+"""The five support vector models, each as a `DualProblem`.
+
+Every function takes (n,) float arrays, NumPy or JAX, and returns the same kind. A zero in `C` or
+`weight` leaves that sample out.
+"""
+
+from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo.qp.problem import DualProblem
+
+
+def _problem(target: AnyArray, bound: AnyArray, sample: AnyArray) -> DualProblem:
+    """Build a one-group problem whose variables run from zero to their signed `bound`."""
+    xp = namespace(target)
+    return DualProblem(
+        target=target,
+        lower=xp.where(bound < 0, bound, 0),
+        upper=xp.where(bound > 0, bound, 0),
+        start=xp.zeros_like(target),
+        groups=xp.ones((1, target.size), bool),
+        sample=sample,
+        unit=xp.ones((), target.dtype),
+        margin=xp.zeros(1, target.dtype),
+    )
+
+
+def _fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
+    """Spread `total` over the first variables, filling each to its capacity."""
+    xp = namespace(capacity)
+    after = xp.cumsum(capacity)
+    # A crumb left by rounding would look like a free variable and fix the intercept.
+    crumb = 4 * xp.finfo(capacity.dtype).eps * total
+    left = total - (after - capacity)
+    return xp.where(after <= total + crumb, capacity, xp.where(left > crumb, left, 0))
+
+
+def _in_two_groups(problem: DualProblem, is_first: AnyArray, total: AnyArray) -> DualProblem:
+    """Fix the sum of the positive variables at `total`, and of the others at minus that."""
+    xp = namespace(is_first)
+    return problem._replace(
+        start=_fill(problem.upper, total) - _fill(-problem.lower, total),
+        groups=xp.stack([is_first, ~is_first]),
+        margin=xp.zeros(2, problem.target.dtype),
+    )
+
+
+def c_svc(y: AnyArray, C: AnyArray) -> DualProblem:
+    """Classification with labels ±1 and a penalty per sample."""
+    return _problem(y, y * C, namespace(y).arange(y.size))
+
+
+def nu_svc(y: AnyArray, weight: AnyArray, nu: AnyArray) -> DualProblem:
+    """Classification with labels ±1; `nu` must not exceed `largest_nu`."""
+    xp = namespace(y)
+    box = _problem(xp.zeros_like(y), y * weight, xp.arange(y.size))
+    problem = _in_two_groups(box, y > 0, nu * weight.sum() / 2)
+    return problem._replace(unit=0 * box.unit, margin=xp.asarray([-0.5, 0.5], y.dtype))
+
+
+def largest_nu(y: AnyArray, weight: AnyArray) -> AnyArray:
+    """Return the largest `nu` for which `nu_svc` is feasible."""
+    positive, negative = (weight * (y > 0)).sum(), (weight * (y < 0)).sum()
+    return 2 * namespace(y).minimum(positive, negative) / (positive + negative)
+
+
+def epsilon_svr(y: AnyArray, C: AnyArray, epsilon: AnyArray) -> DualProblem:
+    """Regression with a tube of half-width `epsilon`. Variables i and n + i share sample i."""
+    xp = namespace(y)
+    return _problem(
+        xp.concatenate([y - epsilon, y + epsilon]),
+        xp.concatenate([C, -C]),
+        xp.tile(xp.arange(y.size), 2),
+    )
+
+
+def nu_svr(y: AnyArray, C: AnyArray, nu: AnyArray) -> DualProblem:
+    """Regression in which `nu` sets the width of the tube."""
+    is_first = namespace(y).arange(2 * y.size) < y.size
+    return _in_two_groups(epsilon_svr(y, C, 0), is_first, nu * C.sum() / 2)
+
+
+def one_class(weight: AnyArray, nu: AnyArray) -> DualProblem:
+    """Novelty detection. Scores shrink with a total below one, so the tolerance does too."""
+    xp = namespace(weight)
+    total = nu * weight.sum()
+    box = _problem(xp.zeros_like(weight), weight, xp.arange(weight.size))
+    return box._replace(start=_fill(weight, total), unit=xp.minimum(box.unit, total))

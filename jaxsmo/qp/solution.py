@@ -1,0 +1,77 @@
+"""What a driver returns, and the one place that decides convergence."""
+
+import enum
+from typing import NamedTuple
+
+from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo.qp import optimality
+from jaxsmo.qp.problem import DualProblem
+
+
+class Status(enum.IntEnum):
+    """Why a driver stopped."""
+
+    RUNNING = 0
+    CONVERGED = 1
+    MAX_STEPS = 2
+    MAX_TIME = 3
+    ROUNDING = 4  # rounding errors are as large as the gap
+    STALLED = 5  # neither the gap nor the objective still improves
+    NONFINITE = 6  # the problem is unbounded, or a value overflowed
+    RULE_EXHAUSTED = 7  # the selection rule proposed no more pairs
+
+
+class Solution(NamedTuple):
+    """A point of a `DualProblem` and how good it is."""
+
+    beta: AnyArray  # (m,)
+    offsets: AnyArray  # (g,)
+    scale: AnyArray  # () divides the decision function
+    gap: AnyArray  # () in the units of the decision function
+    objective: AnyArray  # ()
+    steps: AnyArray  # ()
+    status: AnyArray  # () a `Status` code
+
+    @property
+    def coefficients(self) -> AnyArray:
+        """The (m,) weights of the kernel values in the decision function."""
+        return self.beta / self.scale[..., None]
+
+    @property
+    def intercept(self) -> AnyArray:
+        return self.offsets.mean(-1) / self.scale
+
+
+def conclude(
+    problem: DualProblem,
+    beta: AnyArray,
+    errors: AnyArray,
+    *,
+    tol: AnyArray,
+    rounding: AnyArray,
+    steps: AnyArray,
+    otherwise: AnyArray = Status.RUNNING,
+) -> Solution:
+    """Judge a point whose gap is uncertain by `rounding`.
+
+    It has converged only if the gap is within `tol` with that uncertainty added. A point that is
+    neither converged nor broken gets the status `otherwise`.
+    """
+    xp = namespace(beta)
+    ends = optimality.extremes(errors, optimality.freedom(problem, beta))
+    offsets = optimality.offsets(problem, beta, errors, ends)
+    unit = optimality.gap_unit(problem, offsets)
+    has_unit = unit > 0
+    unit = xp.where(has_unit, unit, 1)
+    objective = optimality.objective(problem, beta, errors)
+    is_converged = has_unit & (ends.gap + rounding <= tol * unit)
+    status = xp.where(is_converged, int(Status.CONVERGED), otherwise)
+    return Solution(
+        beta=beta,
+        offsets=offsets,
+        scale=xp.where((problem.margin != 0).any(-1), unit, 1),
+        gap=xp.where(has_unit, xp.maximum(ends.gap, 0) / unit, xp.inf),
+        objective=objective,
+        steps=xp.asarray(steps),
+        status=xp.where(xp.isfinite(objective), status, int(Status.NONFINITE)),
+    )

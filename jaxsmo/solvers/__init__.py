@@ -1,0 +1,1 @@
+"""The drivers that repeat the pair update until the optimum is verified."""

@@ -1,0 +1,158 @@
+"""Plans a batch: which problems are solved whole, which share a cache, which run side by side."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from jaxsmo.arrays import fitting
+from jaxsmo.gram.base import Gram, union
+from jaxsmo.gram.cache import GATHER_COST, CachedGram
+from jaxsmo.gram.sources import Source
+from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.solvers.block import run_tracks
+from jaxsmo.solvers.lanes import lane_count
+from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.track import Track
+from jaxsmo.solvers.whole import WHOLE_SIZES, solve_whole, step_limit
+
+# Nanoseconds per value above which storing it, in memory that is new to the process, pays.
+_WORTH_CACHING = 2.0
+# About how many columns a large problem computes: the yardstick for storing all of them at once.
+_USUAL_COLUMNS = 1500
+# Variables of the problems that advance together; each takes about a hundred bytes.
+_TEAM_VARIABLES = 1 << 21
+# Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
+_CALLS_PER_JOB = 4
+
+# Numbers of some problems, and the work that solves them.
+Job = tuple[list[int], Callable[[], list[Solution]]]
+
+
+def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solution]:
+    """Run jobs on threads. They share no mutable state, so the order cannot change a result."""
+    if workers == 1 or len(jobs) <= 1:
+        results = [work() for _, work in jobs]
+    else:
+        pool = ThreadPoolExecutor(workers)
+        try:
+            results = list(pool.map(lambda job: job[1](), jobs))
+        except BaseException:
+            stop.set()
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    return {
+        number: solution
+        for (numbers, _), solutions in zip(jobs, results, strict=True)
+        for number, solution in zip(numbers, solutions, strict=True)
+    }
+
+
+def _is_worth_caching(source: Source, gram: Gram) -> bool:
+    # An accelerator recomputes a value faster than the host could send it.
+    return gram.backend.is_cpu and gram.cost > _WORTH_CACHING and not source.is_linear
+
+
+def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
+    gram, scale = source.exact, source.rounding_scale
+    rows = union([problem.sample for problem in problems.values()])
+    by_size = defaultdict(list)
+    for number, problem in problems.items():
+        by_size[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
+    values = sum(len(numbers) * size**2 for size, numbers in by_size.items())
+    saving = values * (gram.cost - GATHER_COST) - len(rows) ** 2 * gram.cost / 2
+    if len(rows) > WHOLE_SIZES[-1] and gram.backend.is_cpu and saving > 0:
+        cache = CachedGram(gram, rows, settings.cache_bytes)
+        if cache.capacity == len(rows):
+            cache.fill()
+            gram = cache
+
+    def work(numbers: list[int], size: int) -> list[Solution]:
+        solutions = solve_whole(gram, scale, [problems[n] for n in numbers], size, settings)
+        done = [float(end.gap) for end in solutions if end.status == Status.CONVERGED]
+        settings.report(len(done), max(done, default=np.inf))
+        return solutions
+
+    jobs: list[Job] = []
+    for size, numbers in by_size.items():
+        step = _CALLS_PER_JOB * lane_count(gram.backend, size, len(numbers))
+        for start in range(0, len(numbers), step):
+            jobs.append(
+                (numbers[start : start + step], partial(work, numbers[start : start + step], size))
+            )
+    return jobs
+
+
+def _track_jobs(
+    source: Source,
+    problems: dict[int, DualProblem],
+    begun: dict[int, Solution],
+    settings: Settings,
+    stop: threading.Event,
+) -> tuple[list[Job], int]:
+    """Return the block driver's jobs, and how many of them may run at once."""
+    fast, exact, scale = source.fast, source.exact, source.rounding_scale
+    numbers = list(problems)
+    variables = sum(len(problem.sample) for problem in problems.values())
+    rows = union([problem.sample for problem in problems.values()])
+    workers = min(source.backend.workers, len(numbers))
+    teams = max(workers, -(-variables * workers // _TEAM_VARIABLES))
+    shared = None
+    is_cached = _is_worth_caching(source, fast)
+    if is_cached:
+        shared = CachedGram(fast, rows, settings.cache_bytes)
+        if shared.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
+            shared.fill()
+        elif variables > len(numbers) * len(rows) / 2:
+            # A cache that threads filled as they pleased would make the rounding depend on timing.
+            workers, teams = 1, -(-variables // _TEAM_VARIABLES)
+        else:  # problems over different rows have few values in common
+            shared, teams = None, len(numbers)
+
+    def track(number: int) -> Track:
+        problem, steps, is_crawling = problems[number], 0, False
+        if number in begun:
+            steps = int(begun[number].steps)
+            is_crawling = steps >= step_limit(problem)
+            problem = problem._replace(start=begun[number].beta)
+        return Track(
+            problem,
+            scale[problem.sample],
+            fast.dtype,
+            settings,
+            steps=steps,
+            is_crawling=is_crawling,
+        )
+
+    def work(team: list[int]) -> list[Solution]:
+        gram = shared or fast
+        if is_cached and shared is None:
+            own_rows = union([problems[number].sample for number in team])
+            gram = CachedGram(fast, own_rows, settings.cache_bytes // workers)
+        with np.errstate(all="ignore"):  # an unbounded problem ends with infinities
+            return run_tracks(list(map(track, team)), gram, gram if fast is exact else exact, stop)
+
+    teams = min(teams, len(numbers))
+    return [(numbers[k::teams], partial(work, numbers[k::teams])) for k in range(teams)], workers
+
+
+def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:
+    """Solve host problems over the rows of `source`, each from its `start`, and verify each."""
+    stop = threading.Event()
+    small = {n: p for n, p in enumerate(problems) if len(p.sample) <= WHOLE_SIZES[-1]}
+    solutions = {}
+    if small:
+        solutions = _run(_whole_jobs(source, small, settings), source.backend.workers, stop)
+    rest = {
+        number: problem
+        for number, problem in enumerate(problems)
+        if number not in solutions or solutions[number].status == Status.RUNNING
+    }
+    if rest:
+        solutions |= _run(*_track_jobs(source, rest, solutions, settings, stop), stop)
+    return [solutions[number] for number in range(len(problems))]

@@ -1,0 +1,75 @@
+"""The block driver: advances a batch of problems in step, over one source of kernel values."""
+
+import threading
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from jaxsmo.arrays import fitting
+from jaxsmo.gram.base import Gram, Product
+from jaxsmo.qp.solution import Solution
+from jaxsmo.solvers.choice import BLOCK_SIZES
+from jaxsmo.solvers.lanes import Block, kernel_blocks, lane_count, solve_blocks
+from jaxsmo.solvers.track import Request, Solved, Track
+
+
+def _serve_products(gram: Gram, requests: dict[int, list[Product]]) -> dict[int, Any]:
+    results = iter(gram.times_each([p for products in requests.values() for p in products]))
+    return {number: [next(results) for _ in products] for number, products in requests.items()}
+
+
+def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
+    by_size = defaultdict(list)
+    for number, block in requests.items():
+        by_size[fitting(len(block.problem.sample), BLOCK_SIZES)].append(number)
+    answers = {}
+    for size, waiting in by_size.items():
+        while waiting:
+            lanes = lane_count(gram.backend, size, len(waiting))
+            numbers, waiting = waiting[:lanes], waiting[lanes:]
+            blocks = [requests[number] for number in numbers]
+            K = kernel_blocks(gram, blocks, lanes, size)
+            _, end = solve_blocks(gram.backend, K, blocks, lanes)
+            for lane, (number, block) in enumerate(zip(numbers, blocks, strict=True)):
+                used = slice(len(block.problem.sample))
+                matrix = (
+                    np.asarray(K)[lane % len(K), used, used].copy() if block.wants_matrix else None
+                )
+                answers[number] = Solved(
+                    end.beta[lane, used], end.errors[lane, used], int(end.steps[lane]), matrix
+                )
+            gram.backend.recycle(K)
+    return answers
+
+
+def run_tracks(
+    tracks: list[Track], fast: Gram, exact: Gram, stop: threading.Event
+) -> list[Solution]:
+    """Serve the tracks' requests until each has its solution. A finished one costs nothing more."""
+    courses = [track.run() for track in tracks]
+    solutions: dict[int, Solution] = {}
+    requests: dict[int, Request] = {}
+    answers: dict[int, Any] = dict.fromkeys(range(len(tracks)))
+    while not stop.is_set():
+        for number, answer in answers.items():
+            try:
+                requests[number] = courses[number].send(answer)
+            except StopIteration as end:
+                solutions[number] = end.value
+                requests.pop(number, None)
+                tracks[number].settings.report(1, float(end.value.gap))
+        if not requests:
+            return [solutions[number] for number in range(len(tracks))]
+        # Blocks wait for the products, so that every open problem's block goes in the same turn.
+        has_products = any(isinstance(request.work, list) for request in requests.values())
+        answers = {}
+        for is_exact, gram in ((False, fast), (True, exact)):
+            works: dict[int, Any] = {
+                number: request.work
+                for number, request in requests.items()
+                if request.is_exact == is_exact and isinstance(request.work, list) == has_products
+            }
+            if works:
+                answers |= (_serve_products if has_products else _serve_blocks)(gram, works)
+    raise InterruptedError("The fit was stopped.")

@@ -1,0 +1,85 @@
+"""The host's choices for the block driver: the next block, and what stays active."""
+
+import numpy as np
+
+from jaxsmo.arrays import Floats, Indices, Mask, fitting
+from jaxsmo.qp import optimality
+from jaxsmo.qp.optimality import Extremes
+from jaxsmo.solvers.active import ActiveSet
+
+# Each size is a compiled program. A step costs in proportion to the size, a block to its square.
+BLOCK_SIZES = (256, 512, 1024, 2048)
+# A block has this many places for each free variable: they must move to make room for any other.
+_PLACES_PER_FREE = 1.25
+# Violators that a block takes in, at least, if there are that many.
+_NEWCOMERS = 256
+# Satisfied variables kept active for each one that is free or violating, and at least.
+_WATCHED_PER_LIVE, _WATCHED = 2.0, 512
+# Compaction costs a pass over the active set, so it waits until this share can go.
+_WORTH_PARKING = 0.25
+
+
+def _best(scores: Floats, count: int, above: float) -> Indices:
+    """Return the places of up to `count` highest scores that exceed `above`."""
+    places = np.flatnonzero(scores > above)
+    if len(places) <= count:
+        return places
+    return places[np.argpartition(scores[places], len(places) - count - 1)[len(places) - count :]]
+
+
+def pressure(active: ActiveSet, ends: Extremes) -> Floats:
+    """Return how far each active variable is on the wrong side of its group's offset.
+
+    It is negative for one that rests at a bound, and never for a free one.
+    """
+    offsets = optimality.offsets(active.problem, active.beta, active.errors, ends)
+    errors = active.errors - offsets[:, None]
+    scores: Floats = np.maximum(errors + active.freedom.rise, -errors - active.freedom.fall).max(0)
+    return scores
+
+
+def worth_keeping(active: ActiveSet, ends: Extremes) -> Mask | None:
+    """Mark the free and violating variables and those nearest to it; `None` if few would go."""
+    count = len(active.members)
+    if count <= 2 * _WATCHED:
+        return None
+    scores = pressure(active, ends)
+    live = int(np.count_nonzero(scores >= 0))
+    kept = live + max(int(_WATCHED_PER_LIVE * live), _WATCHED)
+    if kept > (1 - _WORTH_PARKING) * count:
+        return None
+    keep: Mask = scores >= np.partition(scores, count - kept)[count - kept]
+    # Every group keeps its extremes, so that the gap stays what it is.
+    keep[(active.errors + active.freedom.rise).argmax(1)] = True
+    keep[(active.errors + active.freedom.fall).argmin(1)] = True
+    return keep
+
+
+def choose_block(active: ActiveSet, ends: Extremes, recent: Mask) -> Indices:
+    """Return the sorted active places of the next block.
+
+    It holds the free variables, those that moved `recent`ly first, and the worst violators of each
+    group in each direction.
+    """
+    count = len(active.members)
+    free = np.flatnonzero(optimality.is_free(active.problem, active.beta))
+    size = fitting(int(_PLACES_PER_FREE * len(free)) + _NEWCOMERS, BLOCK_SIZES)
+    if count <= size:
+        return np.arange(count)
+    chosen = np.zeros(count, bool)
+    if len(free) > size / _PLACES_PER_FREE:
+        free = free[recent[active.members[free]]]
+        free = free[:: -(-2 * len(free) // size) or 1]
+    chosen[free] = True
+    rising, falling = active.errors + active.freedom.rise, -active.errors - active.freedom.fall
+    sides = [*zip(rising, ends.low, strict=True), *zip(falling, -ends.high, strict=True)]
+    room = size - len(free)
+    for scores, _ in sides:
+        scores[free] = -np.inf
+    # The scarcest side goes first, and leaves the places that it cannot fill to the others.
+    sides.sort(key=lambda side: np.count_nonzero(side[0] > side[1]))
+    for number, (scores, opposite) in enumerate(sides):
+        best = _best(scores, room // (len(sides) - number), opposite)
+        chosen[best] = True
+        room -= len(best)
+    return np.flatnonzero(chosen)

@@ -1,0 +1,31 @@
+"""What the caller asks of a solve."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from jaxsmo.qp.solution import Status
+
+
+def ignore_progress(finished: int, gap: float) -> None:
+    """The default `Settings.report`."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Limits of one call. `max_steps` applies to each problem, the others to all together."""
+
+    tol: float = 1e-3
+    max_steps: float = math.inf
+    deadline: float = math.inf  # on the clock of `time.monotonic`
+    cache_bytes: int = 1 << 30
+    shrinking: bool = True
+    # Called with the number of problems that have just finished, and a current gap.
+    report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
+
+    def limit_reached(self, steps: int) -> Status:
+        """Return the limit that ends a problem after `steps`, or `RUNNING`."""
+        if steps >= self.max_steps:
+            return Status.MAX_STEPS
+        return Status.MAX_TIME if time.monotonic() >= self.deadline else Status.RUNNING
