@@ -211,7 +211,7 @@ def _check_kernel_object(kernel: kernels.Kernel, width: int) -> None:
         is_numeric = gamma.dtype.kind in "iuf" and gamma.shape in shapes
         if not is_numeric or not (np.isfinite(gamma) & (gamma >= 0)).all():
             raise ValueError(
-                f"The gamma of kernel {part!r} must be finite, not negative, of a shape in {shapes}."
+                f"The gamma of kernel {part!r} must be finite, at least 0, of a shape in {shapes}."
             )
 
 

@@ -27,7 +27,7 @@ class DualProblem(NamedTuple):
 
     def take(self, variables: Indices) -> "DualProblem":
         """Return the problem restricted to some variables."""
-        return self._make([*(field.take(variables, axis=-1) for field in self[:6]), *self[6:]])
+        return DualProblem(*[field.take(variables, axis=-1) for field in self[:6]], *self[6:])
 
     def over(self, rows: Indices) -> "DualProblem":
         """Renumber the samples: what was row i is now `rows[i]`."""
