@@ -24,6 +24,8 @@ _HOMES = {
     "fit_nu_svc": "models.fit",
     "fit_nu_svr": "models.fit",
     "fit_one_class": "models.fit",
+    "chunked": "models.chunks",
+    "Fit": "models.fitted",
     "tune": "estimators.tuning",
     "GridSearchCV": "estimators.search",
     "cross_val_score": "estimators.validation",
@@ -58,6 +60,8 @@ if TYPE_CHECKING:
     from jaxsmo.models.fit import fit_ovr as fit_ovr
     from jaxsmo.models.fit import fit_svc as fit_svc
     from jaxsmo.models.fit import fit_svr as fit_svr
+    from jaxsmo.models.chunks import chunked as chunked
+    from jaxsmo.models.fitted import Fit as Fit
     from jaxsmo.models.textbook import smo as smo
     from jaxsmo.pairs import rules as rules
     from jaxsmo.pairs.rules import Rule as Rule

@@ -104,6 +104,11 @@ class Backend:
         return bool(self.device.platform != "tpu")
 
     @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        """Options for an outermost `jax.jit` of the solver's loops on this device."""
+        return _cpu_options() if self.is_cpu else None
+
+    @property
     def precise(self) -> "Backend":
         """Where float64 work goes: here, or to the host if this device has none."""
         return self if self.has_float64 else Backend.named("cpu")

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats
+from jaxsmo.arrays import AnyArray, namespace
 
 K = TypeVar("K", bound="Kernel")
 
@@ -62,7 +62,7 @@ class Kernel:
         """Return the (a,) values of each row with itself."""
         return jax.vmap(lambda row: self(row[None], row[None])[0, 0])(A)
 
-    def magnitude(self, squares: Floats) -> Floats | None:
+    def magnitude(self, squares: AnyArray) -> AnyArray:
         """Return s (n,) such that value (i, j) is rounded by about epsilon · sᵢ · sⱼ.
 
         `squares` holds the squared norms of the rows. `None` means unknown: such a kernel
@@ -118,8 +118,8 @@ class Linear(Kernel):
     def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
         return dot
 
-    def magnitude(self, squares: Floats) -> Floats:
-        return np.sqrt(squares)
+    def magnitude(self, squares: AnyArray) -> AnyArray:
+        return squares**0.5
 
 
 @kernel_class
@@ -133,9 +133,9 @@ class Polynomial(Kernel):
     def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
         return lax.integer_pow(self.gamma * dot + self.coef0, int(self.degree))
 
-    def magnitude(self, squares: Floats) -> Floats:
+    def magnitude(self, squares: AnyArray) -> AnyArray:
         base = self.gamma * squares + abs(self.coef0)
-        return np.asarray(np.sqrt(max(self.degree, 1) * base**self.degree))
+        return (max(self.degree, 1) * base**self.degree) ** 0.5
 
 
 @kernel_class
@@ -148,8 +148,8 @@ class Sigmoid(Kernel):
     def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
         return jnp.tanh(self.gamma * dot + self.coef0)
 
-    def magnitude(self, squares: Floats) -> Floats:
-        return np.asarray(np.sqrt(1 + self.gamma * squares))
+    def magnitude(self, squares: AnyArray) -> AnyArray:
+        return (1 + self.gamma * squares) ** 0.5
 
 
 @kernel_class
@@ -173,8 +173,8 @@ class RBF(Kernel):
     def uses_dots(self) -> bool:
         return np.ndim(self.gamma) == 0
 
-    def magnitude(self, squares: Floats) -> Floats:
-        return np.asarray(np.sqrt(1 + 2 * np.max(self.gamma) * squares))
+    def magnitude(self, squares: AnyArray) -> AnyArray:
+        return (1 + 2 * namespace(squares).asarray(self.gamma).max() * squares) ** 0.5
 
     def without_cancellation(self) -> Kernel:
         return _RBFByDifferences(self.gamma)
@@ -221,8 +221,8 @@ class Cosine(Kernel):
 
         return dot * inverse_norm(left) * inverse_norm(right)
 
-    def magnitude(self, squares: Floats) -> Floats:
-        return np.ones_like(squares)
+    def magnitude(self, squares: AnyArray) -> AnyArray:
+        return namespace(squares).ones_like(squares)
 
 
 @kernel_class
@@ -232,8 +232,8 @@ class Tanimoto(Kernel):
     def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
         return _ratio(dot, left + right - dot)
 
-    def magnitude(self, squares: Floats) -> Floats:
-        return np.ones_like(squares)
+    def magnitude(self, squares: AnyArray) -> AnyArray:
+        return namespace(squares).ones_like(squares)
 
 
 @kernel_class
@@ -246,8 +246,8 @@ class Constant(Kernel):
     def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
         return jnp.zeros_like(dot) + jnp.asarray(self.value)
 
-    def magnitude(self, squares: Floats) -> Floats:
-        return np.full_like(squares, np.sqrt(abs(self.value)))
+    def magnitude(self, squares: AnyArray) -> AnyArray:
+        return namespace(squares).ones_like(squares) * abs(self.value) ** 0.5
 
 
 @dataclasses.dataclass
@@ -274,11 +274,11 @@ class _Combination(Kernel):
     def without_cancellation(self) -> Kernel:
         return type(self)(self.first.without_cancellation(), self.second.without_cancellation())
 
-    def magnitude(self, squares: Floats) -> Floats | None:
+    def magnitude(self, squares: AnyArray) -> AnyArray:
         first, second = self.first.magnitude(squares), self.second.magnitude(squares)
         if first is None or second is None:
             return None
-        return np.asarray(np.sqrt(self._combine(first**2, second**2)))
+        return self._combine(first**2, second**2) ** 0.5
 
 
 @kernel_class

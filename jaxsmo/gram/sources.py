@@ -107,7 +107,7 @@ class Source:
         if not np.isfinite(squares).all() or squares.max() < 1 / _FLOAT32_RANGE**2:
             squares = self.keep(np.float64)[1]
         with np.errstate(over="ignore", invalid="ignore"):
-            magnitude = self.kernel.astype(np.float64).magnitude(squares)
+            magnitude: Floats | None = self.kernel.astype(np.float64).magnitude(squares)
         if magnitude is not None and not magnitude.max() < _LARGEST_MAGNITUDE:
             raise ValueError(
                 f"The kernel's values on X are too large to compute with ({self.kernel!r}). "

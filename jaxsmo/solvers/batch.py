@@ -18,7 +18,7 @@ from jaxsmo.solvers.block import run_tracks
 from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import Track
-from jaxsmo.solvers.whole import WHOLE_SIZES, solve_whole, step_limit
+from jaxsmo.solvers.whole import WHOLE_SIZES, solve_whole
 
 # Nanoseconds per value above which storing it, in memory that is new to the process, pays.
 _WORTH_CACHING = 2.0
@@ -115,18 +115,16 @@ def _track_jobs(
             shared, teams = None, len(numbers)
 
     def track(number: int) -> Track:
-        problem, steps, is_crawling = problems[number], 0, False
+        problem, steps = problems[number], 0
         if number in begun:
-            steps = int(begun[number].steps)
-            is_crawling = steps >= step_limit(problem)
-            problem = problem._replace(start=begun[number].beta)
+            problem, steps = problem._replace(start=begun[number].beta), int(begun[number].steps)
         return Track(
             problem,
-            scale[problem.sample],
-            fast.dtype,
             settings,
+            scale=scale[problem.sample],
+            diagonal=lambda: source.diagonal[problem.sample],
+            dtype=fast.dtype,
             steps=steps,
-            is_crawling=is_crawling,
         )
 
     def work(team: list[int]) -> list[Solution]:

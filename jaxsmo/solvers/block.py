@@ -11,7 +11,8 @@ from jaxsmo.gram.base import Gram, Product
 from jaxsmo.qp.solution import Solution
 from jaxsmo.solvers.choice import BLOCK_SIZES
 from jaxsmo.solvers.lanes import Block, kernel_blocks, lane_count, solve_blocks
-from jaxsmo.solvers.track import Request, Solved, Track
+from jaxsmo.solvers.requests import Request, Solved
+from jaxsmo.solvers.track import Track
 
 
 def _serve_products(gram: Gram, requests: dict[int, list[Product]]) -> dict[int, Any]:

@@ -1,41 +1,20 @@
-"""The block driver's course for one problem, from its start to a verified solution.
+"""The block driver's course for one problem, from its start to a verified solution."""
 
-A `Track` does no kernel work. It yields requests, so that the driver can serve those of many
-problems together, and receives their results.
-"""
-
-from collections.abc import Generator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices, fitting
-from jaxsmo.gram.base import Product
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, make_feasible
 from jaxsmo.qp.solution import Solution, Status, conclude
 from jaxsmo.solvers import choice, newton, rounding
 from jaxsmo.solvers.active import ActiveSet, Backlog
+from jaxsmo.solvers.crawl import Crawl
 from jaxsmo.solvers.lanes import Block
+from jaxsmo.solvers.requests import Course, Products, Request, Solved
 from jaxsmo.solvers.settings import Settings
-
-
-class Request(NamedTuple):
-    """A `Block`, answered by a `Solved`, or products, answered by a list of vectors."""
-
-    work: Block | list[Product]
-    is_exact: bool  # whether it needs float64 kernel values
-
-
-class Solved(NamedTuple):
-    beta: Floats
-    errors: Floats
-    steps: int
-    matrix: Floats | None  # the block's kernel values, if it asked for them
-
-
-T = TypeVar("T")
-Course: TypeAlias = Generator[Request, Any, T]
 
 # Solving to a little under `tol` leaves room for rounding, so that few rows need the check.
 AIM = 0.9
@@ -47,12 +26,8 @@ _ADMISSION_PROGRESS, _REVIEW_PROGRESS = 0.5, 0.1
 _FIRST_ROWS, _GROWTH = 512, 3.0
 # Violators that one admission should bring.
 _ARRIVALS = 1024
-# Steps per variable after which a block is crawling, and steps between exact solves from then on.
-CRAWLING_STEPS, _POLISHED_STEPS = 100, 5
-# Rounds without a better gap or objective after which a problem has stalled.
-_PATIENCE = 30
-# Checks that may fail in float64, which only rounding can cause again and again.
-_RECHECKS = 12
+# The most checks: only rounding can make them fail again and again.
+_CHECKS = 12
 
 
 def _lottery(samples: Indices) -> Indices:
@@ -65,67 +40,61 @@ def _lottery(samples: Indices) -> Indices:
 class Track:
     """The state of one problem in the block driver.
 
-    `scale` is each variable's rounding scale and `dtype` that of the fast kernel values. A problem
-    known to be ill-conditioned starts with `is_crawling`.
+    `scale` is each variable's rounding scale, `dtype` that of the fast kernel values, and `steps`
+    what the problem has had already. See `Crawl` for `diagonal`.
     """
 
     def __init__(
         self,
         problem: DualProblem,
-        scale: Floats,
-        dtype: type[np.floating],
         settings: Settings,
         *,
-        steps: int = 0,
-        is_crawling: bool = False,
+        scale: Floats,
+        diagonal: Callable[[], Floats],
+        dtype: type[np.floating],
+        steps: int,
     ) -> None:
         self.problem, self.settings, self.steps = problem, settings, steps
         self.active = ActiveSet(problem)
         self.drift = rounding.Drift(scale, dtype)
-        self.is_exact = dtype is np.float64
-        self.is_crawling = is_crawling
-        self._was_checked = False
+        self.crawl = Crawl(len(scale), diagonal, steps)
+        self.products = Products(problem.sample)
+        self.is_exact = dtype is np.float64 or self.crawl.is_crawling
         self.status = Status.RUNNING
         self.gap = np.inf
-        self._has_twins = np.bincount(problem.sample).max() > 1
         self._recent = np.zeros(len(scale), bool)
-        self._best_gap, self._idle_rounds, self._gained = np.inf, 0, 0.0
 
     def run(self) -> Course[Solution]:
         yield from self._take_in_rows()
-        for _ in range(_RECHECKS):
-            while True:
+        for checks in itertools.count(1):
+            while self.active.has_parked or not self._is_settled():
+                if self.crawl.wants_restart and not self._is_settled():
+                    yield from self._restart()
                 yield from self._descend(_REVIEW_PROGRESS if self.active.has_parked else 0)
                 yield from self._review()
-                if self._is_settled(self._measure()):
-                    break
-            solution = yield from self._check()
+            solution = yield from self._check(is_last=checks == _CHECKS)
             if solution.status != Status.RUNNING:
-                return solution
-        return solution._replace(status=np.asarray(Status.ROUNDING))
+                break
+            # From exact errors, a small correction in float32 is rounded far less than the fit was.
+            self.is_exact |= self.crawl.is_crawling or checks > 1
+        return solution
 
-    def _products(self, backlogs: list[Backlog], is_exact: bool) -> Course[list[Floats]]:
-        """Return K[variables, changed] @ change for each backlog."""
-        products, expansions = [], []
-        for variables, changed, change in backlogs:
-            rows, columns = self.problem.sample[variables], self.problem.sample[changed]
-            expansion: Indices | slice = slice(None)
-            if self._has_twins:
-                rows, expansion = np.unique(rows, return_inverse=True)
-                columns, merged = np.unique(columns, return_inverse=True)
-                change = np.bincount(merged, change, len(columns))
-                columns, change = columns[change != 0], change[change != 0]
-            products.append(Product(rows, columns, change))
-            expansions.append(expansion)
-        needed = [p for p in products if len(p.rows) and len(p.columns)]
-        answers = iter((yield Request(needed, is_exact)) if needed else ())
-        return [
-            (next(answers) if len(p.rows) and len(p.columns) else np.zeros(len(p.rows)))[expansion]
-            for p, expansion in zip(products, expansions, strict=True)
-        ]
+    def _account(self, changed: Indices, change: Floats) -> None:
+        if not self.is_exact or self.drift.is_float64:
+            self.drift.add(changed, change)
 
     def _admit(self, backlogs: list[Backlog]) -> Course[None]:
-        self.active.admit(backlogs, (yield from self._products(backlogs, is_exact=False)))
+        self.active.admit(
+            backlogs, (yield from self.products.each(backlogs, is_exact=self.is_exact))
+        )
+
+    def _restart(self) -> Course[None]:
+        yield from self._review()
+        active = self.active
+        better = yield from self.crawl.restart(self.problem, active.beta, self._aim, self.products)
+        if better is not None:
+            active.move(np.arange(len(active.beta)), self.problem, better[0])
+            active.errors[:] = better[1]
 
     def _take_in_rows(self) -> Course[None]:
         """Grow the problem from a random sample of its rows.
@@ -135,7 +104,7 @@ class Track:
         """
         active, count = self.active, len(self.problem.sample)
         started = np.flatnonzero(self.problem.start)
-        self.drift.add(started, self.problem.start[started])
+        self._account(started, self.problem.start[started])
         if len(started) or not self.settings.shrinking or count <= 2 * _FIRST_ROWS:
             yield from self._admit([active.newcomers(np.arange(count))])
             return
@@ -157,14 +126,13 @@ class Track:
         """Bring every parked variable up to date and back."""
         if self.active.has_parked:
             backlogs = self.active.release()
-            self.drift.add(backlogs[-1].changed, backlogs[-1].change)
+            self._account(backlogs[-1].changed, backlogs[-1].change)
             yield from self._admit(backlogs)
-            self._best_gap = np.inf
 
-    def _measure(self) -> optimality.Extremes:
+    def _measure(self) -> None:
         """Find the active variables' gap, and the gap to aim for."""
         active = self.active
-        ends = optimality.extremes(active.errors, active.freedom)
+        self._ends = ends = optimality.extremes(active.errors, active.freedom)
         self.gap = float(ends.gap)
         self._unit = max(float(optimality.gap_unit(self.problem, ends.middle)), 0.0)
         if self.is_exact:
@@ -175,46 +143,46 @@ class Track:
         self._aim = max(AIM * self.settings.tol * self._unit - floor, floor)
         if np.isnan(self.gap) or self.gap == np.inf:
             self.status = Status.NONFINITE
-        return ends
 
-    def _is_settled(self, ends: optimality.Extremes) -> bool:
-        """Whether steps at the present precision have nothing more to give."""
+    def _is_settled(self) -> bool:
+        """Measure, and say whether steps at the present precision have nothing more to give."""
+        self._measure()
         if self.status == Status.RUNNING and self.gap > self._aim:
-            self.status = self.settings.limit_reached(self.steps)
-        needs_float64 = self.is_crawling and not self.is_exact
+            limit = self.settings.limit_reached(self.steps)
+            self.status = Status.STALLED if self.crawl.has_stalled else limit
+        needs_float64 = self.crawl.is_crawling and not self.is_exact
         return self.status != Status.RUNNING or self.gap <= self._aim or needs_float64
 
     def _descend(self, progress: float) -> Course[None]:
         """Solve blocks until the active gap is settled or has fallen to the share `progress`."""
-        ends = self._measure()
-        enough = progress * self.gap
-        while not self._is_settled(ends) and self.gap > enough:
-            keep = choice.worth_keeping(self.active, ends) if self.settings.shrinking else None
+        enough = None
+        while not self._is_settled():
+            self.settings.report(0, self.gap / (self._unit or 1))
+            if enough is not None and (self.gap <= enough or self.crawl.wants_restart):
+                return
+            enough = progress * self.gap if enough is None else enough
+            keep = (
+                choice.worth_keeping(self.active, self._ends) if self.settings.shrinking else None
+            )
             if keep is not None:
                 self.active.park(keep)
-            yield from self._solve_block(
-                choice.choose_block(self.active, ends, self._recent), ends, enough
-            )
-            ends = self._measure()
-            self.settings.report(0, self.gap / (self._unit or 1))
+            yield from self._solve_block(enough)
 
-    def _solve_block(
-        self, places: Indices, ends: optimality.Extremes, enough: float
-    ) -> Course[None]:
-        active = self.active
+    def _solve_block(self, enough: float) -> Course[None]:
+        active, crawl = self.active, self.crawl
+        places = choice.choose_block(active, self._ends, self._recent)
         part = active.problem.take(places)._replace(start=active.beta[places])
         # Only differences within a group matter, and float32 resolves them best near zero.
-        offsets = (ends.middle[:, None] * part.groups).sum(0)
+        offsets = (self._ends.middle[:, None] * part.groups).sum(0)
         errors = active.errors[places] - offsets
         is_all = len(places) == len(active.members)
         # With nu-SVC the aim moves with the margin, so even the last block goes by stages.
         is_last = is_all and not self.problem.margin.any()
         floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
-        limit = (_POLISHED_STEPS if self.is_crawling else CRAWLING_STEPS) * fitting(
-            len(places), choice.BLOCK_SIZES
-        )
+        size = fitting(len(places), choice.BLOCK_SIZES)
+        limit = crawl.step_limit(size, int(optimality.is_free(part, part.start).sum()))
         allowed = int(min(limit, self.settings.max_steps - self.steps))
-        block = Block(part, errors, 0.0, floor, allowed, wants_matrix=self.is_crawling)
+        block = Block(part, errors, 0.0, floor, allowed, wants_matrix=crawl.is_crawling)
         solved: Solved = yield Request(block, self.is_exact)
         self.steps += solved.steps
         beta, new_errors = solved.beta, solved.errors
@@ -223,36 +191,24 @@ class Track:
             return
         if beta.dtype != np.float64:
             beta = _in_float64(part, beta)
-        if solved.steps == limit:
-            if solved.matrix is not None:
-                beta, new_errors = newton.polish(solved.matrix, part, beta, new_errors)
-            self.is_crawling = True
-        self._watch_progress(beta - part.start, errors, new_errors)
+        if solved.steps == limit and solved.matrix is not None:
+            beta, new_errors = newton.polish(solved.matrix, part, beta, new_errors)
+        gain = float(((beta - part.start) * (errors + new_errors)).sum()) / 2
+        crawl.record(size, solved.steps, gap=self.gap, gain=gain)
         changed, change = active.move(places, part, beta)
         self._recent[:] = False
         self._recent[changed] = True
-        if not self.is_exact or self.drift.is_float64:
-            self.drift.add(changed, change)
+        self._account(changed, change)
         active.errors[places] = new_errors + offsets
         if not is_all:
             is_outside = np.ones(len(active.members), bool)
             is_outside[places] = False
             outside = Backlog(active.members[is_outside], changed, change)
-            active.errors[is_outside] -= (yield from self._products([outside], self.is_exact))[0]
+            active.errors[is_outside] -= yield from self.products.one(
+                outside, is_exact=self.is_exact
+            )
 
-    def _watch_progress(self, change: Floats, before: Floats, after: Floats) -> None:
-        gain = float((change * (before + after)).sum()) / 2
-        self._gained += abs(gain)
-        is_better = self.gap < 0.9 * self._best_gap or gain > 1e-13 * self._gained
-        self._best_gap = min(self._best_gap, self.gap) if is_better else self._best_gap
-        self._idle_rounds = 0 if is_better else self._idle_rounds + 1
-        if self._idle_rounds >= _PATIENCE:
-            self._idle_rounds = 0
-            if self.is_crawling and self.is_exact:
-                self.status = Status.STALLED
-            self.is_crawling = True
-
-    def _check(self) -> Course[Solution]:
+    def _check(self, *, is_last: bool) -> Course[Solution]:
         """Recompute in float64 every error that could decide the verdict, and give it.
 
         If the problem is still open it goes on with those variables active.
@@ -275,21 +231,18 @@ class Track:
             fresh = np.flatnonzero(doubt & ~is_known)
             if not len(fresh):
                 break
-            (product,) = yield from self._products([active.newcomers(fresh)], is_exact=True)
+            product = yield from self.products.one(active.newcomers(fresh), is_exact=True)
             exact = problem.target[fresh] - product
             self.drift.recomputed(fresh, exact - errors[fresh])
             errors[fresh], is_known[fresh] = exact, True
         self._measure()
-        if self.status == Status.RUNNING and self.is_exact and self.gap <= 4 * floor:
+        if self.status == Status.RUNNING and (is_last or (self.is_exact and self.gap <= 4 * floor)):
             self.status = Status.ROUNDING
-        # From exact errors, a small correction in float32 is rounded far less than the fit was.
-        self.is_exact |= self.is_crawling or self._was_checked
-        self._was_checked = True
         solution = conclude(
             problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=self.status
         )
         if solution.status == Status.RUNNING:
-            active.park(is_known | (choice.pressure(active, self._measure()) >= 0))
+            active.park(is_known | (choice.pressure(active, self._ends) >= 0))
         return solution
 
 

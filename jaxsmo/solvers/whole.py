@@ -2,21 +2,17 @@
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, Floats, fitting
+from jaxsmo.arrays import AnyArray, Floats
 from jaxsmo.gram.base import Gram
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, conclude
 from jaxsmo.solvers import rounding
+from jaxsmo.solvers.crawl import BLOCK_STEPS
 from jaxsmo.solvers.lanes import Block, kernel_blocks, lane_count, solve_blocks
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.solvers.track import AIM, CRAWLING_STEPS
+from jaxsmo.solvers.track import AIM
 
 WHOLE_SIZES = (64, 256, 512, 1024, 1536)
-
-
-def step_limit(problem: DualProblem) -> int:
-    """Return the steps after which a whole problem is crawling, and needs the block driver."""
-    return CRAWLING_STEPS * fitting(len(problem.sample), WHOLE_SIZES)
 
 
 def solve_whole(
@@ -30,7 +26,7 @@ def solve_whole(
         lanes = lane_count(gram.backend, size, len(problems) - len(solutions))
         allowed = 0 if settings.limit_reached(0) else settings.max_steps
         blocks = [
-            Block(problem, None, AIM * settings.tol, 0.0, int(min(step_limit(problem), allowed)))
+            Block(problem, None, AIM * settings.tol, 0.0, int(min(BLOCK_STEPS * size, allowed)))
             for problem in problems[len(solutions) : len(solutions) + lanes]
         ]
         if sample is None or not all(np.array_equal(b.problem.sample, sample) for b in blocks):

@@ -1,0 +1,97 @@
+"""Notices when pair steps crawl or stall, and spends on remedies as much as the crawl has cost."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxsmo.arrays import Floats
+from jaxsmo.qp import optimality
+from jaxsmo.qp.problem import DualProblem
+from jaxsmo.solvers import interior
+from jaxsmo.solvers.active import Backlog
+from jaxsmo.solvers.requests import Course, Products
+
+# Steps for each place in a block, or each variable of a problem, after which it is crawling.
+BLOCK_STEPS, _PROBLEM_STEPS = 60, 30
+# Steps for each place between exact solves on the free variables, at least.
+_POLISHED_STEPS = 5
+# Rounds without a better gap or objective after which a problem has stalled.
+_PATIENCE = 30
+# Nanoseconds, for comparing work without a clock, which would make results vary: a step for each
+# place, the rest of a round, and a multiply-add in the host's linear algebra.
+_STEP_COST, _ROUND_COST, _ALGEBRA_COST = 1.0, 1e6, 0.03
+# Bytes of a low-rank factor, of which a restart holds three copies.
+_LARGEST_FACTOR = 1 << 28
+
+
+class Crawl:
+    """One problem's record of progress. `diagonal()` gives its variables' own kernel values."""
+
+    def __init__(self, count: int, diagonal: Callable[[], Floats], steps: int) -> None:
+        self._count, self._diagonal = count, diagonal
+        self.is_crawling = self.has_stalled = False
+        self._steps, self._work, self._next_restart = 0, 0.0, 0.0
+        self._best_gap, self._idle_rounds, self._gained = np.inf, 0, 0.0
+        if steps:
+            self.record(count, steps, gap=np.inf, gain=0.0)
+
+    def step_limit(self, size: int, free: int) -> int:
+        """Return the steps that a block may take: when crawling, what its polish will cost."""
+        if not self.is_crawling:
+            return BLOCK_STEPS * size
+        return max(_POLISHED_STEPS * size, int(3 * free**3 * _ALGEBRA_COST / (size * _STEP_COST)))
+
+    def record(self, size: int, steps: int, *, gap: float, gain: float) -> None:
+        """Account for a block that began at `gap` and lowered the objective by `gain`."""
+        self._steps += steps
+        self._work += _ROUND_COST + steps * size * _STEP_COST
+        self._gained += abs(gain)
+        is_better = gap < 0.9 * self._best_gap or gain > 1e-13 * self._gained
+        self._best_gap = min(self._best_gap, gap) if is_better else self._best_gap
+        self._idle_rounds = 0 if is_better else self._idle_rounds + 1
+        if self._idle_rounds >= _PATIENCE:
+            self._idle_rounds, self.has_stalled, self.is_crawling = 0, self.is_crawling, True
+        if steps >= BLOCK_STEPS * size or self._steps > _PROBLEM_STEPS * self._count:
+            self.is_crawling = True
+
+    @property
+    def wants_restart(self) -> bool:
+        return self.is_crawling and self._work > self._next_restart
+
+    def _factor(self, products: Products, most: int, enough: float) -> Course[Floats | None]:
+        """Return Z with K − Z Zᵀ below `enough` or rounding, if `most` columns can do that."""
+        remainder, everything = self._diagonal().copy(), np.arange(self._count)
+        enough = max(enough, 8 * np.finfo(float).eps * np.abs(remainder).max())
+        rows = np.empty((most, self._count))
+        for rank in range(most):  # Cholesky's method, taking the largest pivot first
+            pivot = remainder.argmax(keepdims=True)
+            if remainder[pivot] <= enough * np.sqrt(rank + 1):
+                return rows[:rank].T
+            column = yield from products.one(Backlog(everything, pivot, np.ones(1)), is_exact=True)
+            rows[rank] = (column - rows[:rank, pivot[0]] @ rows[:rank]) / np.sqrt(remainder[pivot])
+            remainder -= rows[rank] ** 2
+        return None
+
+    def restart(
+        self, problem: DualProblem, beta: Floats, aim: float, products: Products
+    ) -> Course[tuple[Floats, Floats] | None]:
+        """Return a better β and its errors by the interior-point method, if that is affordable."""
+        self._next_restart = 3 * self._work
+        affordable = np.sqrt(2 * self._work / (interior.USUAL_STEPS * self._count * _ALGEBRA_COST))
+        most = int(min(affordable, self._count + 1, _LARGEST_FACTOR / (8 * self._count)))
+        Z = yield from self._factor(products, most, aim / max(np.linalg.norm(beta), aim, 1e-300))
+        if Z is None:
+            return None
+
+        def errors_at(point: Floats) -> Course[Floats]:
+            used = np.flatnonzero(point)
+            backlog = Backlog(np.arange(self._count), used, point[used])
+            return np.asarray(problem.target - (yield from products.one(backlog, is_exact=True)))
+
+        errors = yield from errors_at(beta)
+        offsets = optimality.extremes(errors, optimality.freedom(problem, beta)).middle
+        shift = offsets @ problem.groups
+        point = interior.restart(Z, problem, beta, errors - shift)
+        new_errors = yield from errors_at(point)
+        gain = ((point - beta) * (errors + new_errors - 2 * shift)).sum()
+        return (point, new_errors) if gain > 0 else None

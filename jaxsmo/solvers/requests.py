@@ -1,0 +1,63 @@
+"""The kernel work that one problem asks of the block driver.
+
+A problem's course is a generator. It yields requests, so that the driver can serve those of many
+problems together, and is sent their results.
+"""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from jaxsmo.arrays import Floats, Indices
+from jaxsmo.gram.base import Product
+from jaxsmo.solvers.active import Backlog
+from jaxsmo.solvers.lanes import Block
+
+
+class Request(NamedTuple):
+    """A `Block`, answered by a `Solved`, or products, answered by a list of vectors."""
+
+    work: Block | list[Product]
+    is_exact: bool  # whether it needs float64 kernel values
+
+
+class Solved(NamedTuple):
+    beta: Floats
+    errors: Floats
+    steps: int
+    matrix: Floats | None  # the block's kernel values, if it asked for them
+
+
+T = TypeVar("T")
+Course: TypeAlias = Generator[Request, Any, T]
+
+
+class Products:
+    """Asks for products over a problem's variables, reading a row once even if two share it."""
+
+    def __init__(self, sample: Indices) -> None:
+        self._sample, self._has_twins = sample, np.bincount(sample).max() > 1
+
+    def each(self, backlogs: list[Backlog], *, is_exact: bool) -> Course[list[Floats]]:
+        """Return K[variables, changed] @ change for each backlog."""
+        products, expansions = [], []
+        for variables, changed, change in backlogs:
+            rows, columns = self._sample[variables], self._sample[changed]
+            expansion: Indices | slice = slice(None)
+            if self._has_twins:
+                rows, expansion = np.unique(rows, return_inverse=True)
+                columns, merged = np.unique(columns, return_inverse=True)
+                change = np.bincount(merged, change, len(columns))
+                columns, change = columns[change != 0], change[change != 0]
+            products.append(Product(rows, columns, change))
+            expansions.append(expansion)
+        needed = [p for p in products if len(p.rows) and len(p.columns)]
+        answers = iter((yield Request(needed, is_exact)) if needed else ())
+        return [
+            (next(answers) if len(p.rows) and len(p.columns) else np.zeros(len(p.rows)))[expansion]
+            for p, expansion in zip(products, expansions, strict=True)
+        ]
+
+    def one(self, backlog: Backlog, *, is_exact: bool) -> Course[Floats]:
+        return (yield from self.each([backlog], is_exact=is_exact))[0]
