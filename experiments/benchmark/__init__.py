@@ -1,0 +1,1 @@
+"""jaxsmo against its peers: `python -m experiments.benchmark --help`."""

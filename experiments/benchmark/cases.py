@@ -1,0 +1,212 @@
+"""Every case of the benchmark, and how some are chosen by name."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from experiments.benchmark.data import Clusters, Stored
+
+TOL = 1e-3
+
+# The likely fastest peer goes first, so that a slow one can be cut off early.
+_LARGE = ("cuML", "intelex", "scikit-learn")
+_SMALL = ("scikit-learn", "cuML", "intelex")
+_WRAPPED = ("cuML", "intelex", "intelex 2 jobs", "scikit-learn")
+_SEARCHED = ("scikit-learn", "cuML", "intelex 2 jobs")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One timed call, made by jaxsmo and by each of its `peers`."""
+
+    name: str
+    data: Stored | Clusters
+    params: dict[str, Any]  # of the model, for every contestant
+    model: str = "SVC"
+    task: str = "fit"  # a key of `tasks.TASKS`
+    options: dict[str, Any] = field(default_factory=dict)  # of the task
+    own: dict[str, Any] = field(default_factory=dict)  # parameters for jaxsmo alone
+    peers: tuple[str, ...] = _LARGE
+    baseline: str | None = None  # the case with whose time this one's is compared
+    groups: tuple[str, ...] = ()
+
+
+def _grouped(groups: str, *cases: Case) -> list[Case]:
+    return [replace(case, groups=(*groups.split(), *case.groups)) for case in cases]
+
+
+def _rbf(C: float, gamma: float) -> dict[str, Any]:
+    return {"C": C, "gamma": gamma}
+
+
+def _ovr(case: Case, *groups: str) -> Case:
+    params = case.params | {"multi_class": "ovr"}
+    return replace(case, name=f"{case.name}-ovr", params=params, peers=_WRAPPED, groups=groups)
+
+
+def _powers(first: int, last: int) -> list[float]:
+    return [2.0**power for power in range(first, last + 1, 2)]
+
+
+_ACCELERATOR = ("accelerator",)
+_CADATA = Stored("cadata", "std", target="/1e5")
+_ABALONE = Stored("abalone", "std")
+_A9A = Case("a9a", Stored("a9a"), _rbf(1, 0.05), groups=_ACCELERATOR)
+_IJCNN1 = Case("ijcnn1", Stored("ijcnn1"), _rbf(32, 2), groups=_ACCELERATOR)
+_LETTER = Case("letter", Stored("letter", "pm1"), _rbf(16, 4), peers=_SMALL)
+_MNIST = Case("mnist", Stored("mnist10k", "/255"), _rbf(10, 0.02))
+_FASHION = Case("fashion", Stored("fashion-mnist", "/255"), _rbf(10, 0.01), groups=_ACCELERATOR)
+_HEART = Case("heart", Stored("heart_scale"), _rbf(1, 1 / 13), peers=_SMALL)
+_SVMGUIDE1 = Case("svmguide1", Stored("svmguide1", "pm1"), _rbf(2, 2), peers=_SMALL)
+_SATIMAGE = Case("satimage", Stored("satimage", "pm1"), _rbf(16, 1), peers=_SMALL)
+
+
+def _main() -> Iterator[Case]:
+    yield from _grouped(
+        "binary",
+        _A9A,
+        Case("w8a", Stored("w8a"), _rbf(5, 0.05)),
+        _IJCNN1,
+        Case("cod-rna", Stored("cod-rna-zscored"), _rbf(8, 0.25)),
+        Case("fashion-parity", Stored("fashion-mnist", "/255", 15_000, "parity"), _rbf(10, 0.01)),
+    )
+    shuttle = Case("shuttle", Stored("shuttle", "pm1"), _rbf(2048, 8), peers=_SMALL)
+    yield from _grouped("one-vs-one", _LETTER, shuttle, _MNIST, _FASHION)
+    letter = replace(_ovr(_LETTER, *_ACCELERATOR), peers=(*_SMALL, "intelex 2 jobs"))
+    yield from _grouped("one-vs-rest", letter, _ovr(_MNIST))
+    yield Case("cadata", _CADATA, _rbf(10, 0.25), "SVR", groups=("regression",))
+    nu, first_rows = {"nu": 0.1, "gamma": 2}, Stored("ijcnn1", rows=20_000)
+    yield Case("ijcnn1-novelty", first_rows, nu, "OneClassSVM", groups=("one-class",))
+    yield from _grouped(
+        "nu",
+        Case("ijcnn1-nu", Stored("ijcnn1"), nu, "NuSVC"),
+        Case("cadata-nu", _CADATA, {"nu": 0.5} | _rbf(10, 0.25), "NuSVR"),
+    )
+    yield Case("reuters", Stored("reuters", is_sparse=True), _rbf(10, 0.5), groups=("sparse",))
+    linear, peers = {"kernel": "linear", "C": 0.05}, ("LinearSVC", *_LARGE)
+    yield Case("a9a-linear", Stored("a9a"), linear, peers=peers, groups=("linear",))
+    dna = Case("dna", Stored("dna"), _rbf(8, 2**-6))
+    yield from _grouped("small", _HEART, _SVMGUIDE1, dna, _SATIMAGE)
+    grid = {"grid": {"C": _powers(-1, 9), "gamma": _powers(-5, 3)}}
+    scaled = {"grid": {"C": _powers(0, 6), "gamma": _powers(-7, -3)}, "has_scaler": True}
+    yield from _grouped(
+        "batched",
+        Case("grid", _SVMGUIDE1.data, {}, task="grid", options=grid, peers=_SEARCHED),
+        Case("satimage-grid", Stored("satimage"), {}, task="grid", options=scaled, peers=_SEARCHED),
+        Case("permutation", _HEART.data, {}, task="permutation", peers=_SEARCHED),
+    )
+
+
+def _prediction() -> Iterator[Case]:
+    for case in (_A9A, _LETTER, _MNIST, _FASHION):
+        name, peers = f"{case.name}-predict", ("cuML", "intelex")
+        yield Case(name, case.data, case.params, task="predict", peers=peers)
+    for case in (_HEART, _SVMGUIDE1, _LETTER):
+        name, peers = f"{case.name}-one-row", ("scikit-learn",)
+        yield Case(name, case.data, case.params, task="predict one", peers=peers)
+
+
+def _precision() -> Iterator[Case]:
+    for name, data, params in (
+        ("ijcnn1", _IJCNN1.data, _IJCNN1.params),
+        ("shuttle", Stored("shuttle", "pm1", target="largest class"), _rbf(2048, 8)),
+        ("svmguide1", _SVMGUIDE1.data, _rbf(32768, 2)),
+    ):
+        yield Case(f"{name}-precise", data, params, peers=("intelex float64",))
+
+
+def _held_out() -> Iterator[Case]:
+    """Sets that nothing is tuned on, to check that a gain is general."""
+    yield Case("usps", Stored("usps"), _rbf(8, 2**-7))
+    yield Case("pendigits", Stored("pendigits", "pm1"), _rbf(8, 0.5), peers=_SMALL)
+    yield Case("abalone", _ABALONE, _rbf(10, 0.125), "SVR")
+    yield Case("cpusmall", Stored("cpusmall", "std"), _rbf(100, 0.1), "SVR")
+    yield Case("svmguide3", Stored("svmguide3", "pm1"), _rbf(128, 0.125), peers=_SMALL)
+    yield Case("sector", Stored("sector", is_sparse=True), _rbf(10, 0.5))
+
+
+def _sweep() -> Iterator[Case]:
+    """C from 0.01 to 10,000, and gamma two decades either side of a good value."""
+    middling = Case("a9a", Stored("a9a", rows=8000), _A9A.params)
+    centres = (_SVMGUIDE1, _SATIMAGE, Case("abalone", _ABALONE, _rbf(10, 0.125), "SVR"), middling)
+    for case, C, factor in itertools.product(centres, (0.01, 1, 100, 10_000), (0.01, 1, 100)):
+        gamma = factor * case.params["gamma"]
+        yield replace(case, name=f"sweep-{case.name}-C{C:g}-g{gamma:g}", params=_rbf(C, gamma))
+
+
+def _clusters(name: str, data: Clusters, **changes: Any) -> Case:
+    return Case(name, data, _rbf(1, 1 / data.columns), **changes)
+
+
+def _growth() -> Iterator[Case]:
+    base = Clusters(10_000, 20, classes=3)
+    yield _clusters("growth-base", base)
+    for axis in ("rows", "columns", "classes"):
+        larger = replace(base, **{axis: 10 * getattr(base, axis)})
+        yield _clusters(f"growth-{axis}", larger, baseline="growth-base")
+
+
+def _compilation() -> Iterator[Case]:
+    data = Clusters(20_000, 20)
+    yield _clusters("refits", data, task="refits", peers=())
+    yield _clusters("twenty-sizes", data, task="sizes", peers=())
+
+
+def _interfaces() -> Iterator[Case]:
+    """The other ways to train, each on a small and a large input."""
+    for size, data in (("small", _HEART.data), ("large", Stored("a9a", rows=10_000))):
+        for task in ("function", "command"):
+            yield Case(f"{task}-{size}", data, _A9A.params, task=task, peers=_SMALL)
+        yield Case(f"smo-{size}", data, {"kernel": "linear", "C": 0.05}, task="smo", peers=_SMALL)
+
+
+def _quick() -> Iterator[Case]:
+    """Tiny cases that show whether the harness works."""
+    data = Clusters(300, 5, classes=3, test_rows=200)
+    yield _clusters("quick-fit", data, peers=("scikit-learn",))
+    yield _clusters("quick-predict", data, task="predict", peers=("scikit-learn",))
+
+
+CASES = [
+    *_grouped("main", *_main()),
+    *_grouped("prediction", *_prediction()),
+    *_grouped("precision", *_precision()),
+    *_grouped(
+        "memory",
+        replace(
+            _FASHION, name="fashion-cache", own={"cache_size": 1000}, baseline="fashion", groups=()
+        ),
+        _clusters("half-million", Clusters(500_000, 20), peers=()),
+    ),
+    *_grouped("held-out", *_held_out()),
+    *_grouped("sweep", *_sweep()),
+    *_grouped("growth", *_growth()),
+    *_grouped("compilation", *_compilation()),
+    *_grouped("interfaces", *_interfaces()),
+    *_grouped(
+        "accelerator",
+        _ovr(_FASHION),
+        _clusters(
+            "searchlight",
+            Clusters(200, 1000, distance=12, test_rows=200),
+            task="searchlight",
+            options={"count": 10_000, "columns": 30},
+            peers=("scikit-learn",),
+        ),
+        _clusters("million", Clusters(1_000_000, 50, distance=4.2)),
+    ),
+    *_grouped("quick", *_quick()),
+]
+
+
+def select(words: Sequence[str]) -> list[Case]:
+    """Return the cases that any word names: a case, a group, or a pattern such as `a9a*`."""
+    chosen: dict[str, Case] = {}
+    for word in words:
+        found = [case for case in CASES if word in case.groups or fnmatchcase(case.name, word)]
+        if not found:
+            raise ValueError(f"No case or group is called {word!r}. --list shows them.")
+        chosen |= {case.name: case for case in found}
+    return list(chosen.values())
