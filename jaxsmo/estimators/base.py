@@ -48,6 +48,13 @@ class Task:
     context: Any = None
 
 
+@dataclass
+class Scored:
+    """Stands in for rows whose scores are known. A model that is only posed can predict them."""
+
+    scores: Floats  # (n, p)
+
+
 def refuse_if_too_large(variables: int, problems: int) -> None:
     """Raise before any work if a batch's bookkeeping alone would exhaust the memory."""
     needed = variables * _BYTES_PER_VARIABLE
@@ -136,10 +143,13 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         count = len(task.problems)
         self._adopt(X, source, task, solutions[:count])
         if task.extras:
-            self._use_extras(source, rows, task, solutions[count:])
+            places = np.searchsorted(rows, np.arange(row_count(X)))
+            self._use_extras(source, places, task, solutions[count:])
 
-    def _use_extras(self, source: Source, rows: Indices, task: Task, ends: list[Solution]) -> None:
-        """Take in the solutions of `task.extras`; `source` holds just the caller's `rows`."""
+    def _use_extras(
+        self, source: Source, places: Indices, task: Task, ends: list[Solution]
+    ) -> None:
+        """Take in the solutions of `task.extras`; the caller's row i is `places[i]` of `source`."""
         raise NotImplementedError
 
     def _settings(self) -> Settings:
@@ -267,6 +277,8 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         clearance: Callable[[Floats], Floats] | None = None,
     ) -> np.ndarray:
         """Validate X and evaluate the model on it: see `Expansion.apply`."""
+        if isinstance(X, Scored):
+            return finish(X.scores)
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         X = inputs.check_rows(self, X, reset=False)

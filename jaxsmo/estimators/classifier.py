@@ -169,7 +169,9 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
         self.probA_ = self.probB_ = np.empty(0)
         return task
 
-    def _use_extras(self, source: Source, rows: Indices, task: Task, ends: list[Solution]) -> None:
+    def _use_extras(
+        self, source: Source, places: Indices, task: Task, ends: list[Solution]
+    ) -> None:
         """Fit each output's sigmoid to the scores that its folds give their held-out rows."""
         slopes = np.zeros(len(task.constants))
         biases = -40.0 * np.sign(task.constants)  # an output with one class is certain
@@ -177,10 +179,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
         for output, (split, fold) in zip(task.outputs, task.context, strict=True):
             scores = np.zeros(len(fold))
             for held, (problem, end) in zip(range(fold.max() + 1), solved, strict=False):
-                tested, trained = (
-                    np.searchsorted(rows, part)
-                    for part in (split.rows[fold == held], problem.sample)
-                )
+                tested, trained = places[split.rows[fold == held]], places[problem.sample]
                 if np.isfinite(end.gap):
                     scores[fold == held] = (
                         source.expand(tested, trained, end.coefficients) + end.intercept

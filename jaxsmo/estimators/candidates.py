@@ -1,0 +1,98 @@
+"""One setting of an estimator's parameters, and what it may share with other settings."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from numbers import Real
+from typing import Any, TypeVar
+
+from sklearn import get_config
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+
+from jaxsmo import kernels
+from jaxsmo.estimators import inputs
+from jaxsmo.estimators.base import BaseSVM
+from jaxsmo.estimators.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+
+T = TypeVar("T")
+
+# Parameters that change the dual problem, but neither the kernel nor how it is solved.
+_PROBLEM_PARAMETERS = ("C", "nu", "epsilon", "class_weight")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Gather the items that have the same key, keeping their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def final_step(estimator: Any) -> tuple[str, Any]:
+    """Return the prefix of the last step's parameters, and that step or else the estimator."""
+    if type(estimator) is Pipeline and estimator.steps:
+        name, model = estimator.steps[-1]
+        return f"{name}__", model
+    return "", estimator
+
+
+def is_ours(estimator: Any) -> bool:
+    """Whether it is, or ends in, one of the five models. A subclass may fit in another way."""
+    return type(final_step(estimator)[1]) in (SVC, NuSVC, SVR, NuSVR, OneClassSVM)
+
+
+def _key(params: dict[str, Any], names: Iterable[str]) -> Hashable:
+    """Plain values are compared by value, and all others by identity."""
+    return frozenset(
+        (name, type(value), value if isinstance(value, str | Real) else id(value))
+        for name in names
+        for value in [params[name]]
+    )
+
+
+def _can_batch(estimator: Any, model: BaseSVM) -> bool:
+    try:
+        inputs.check_parameters(model)
+    except (TypeError, ValueError):
+        return False  # an ordinary fit will raise it
+    is_pairwise = model.solver == "pairwise" or model.selection != "second_order"
+    # In a pipeline such a matrix has other columns for each fold. A time limit is for one fit.
+    is_unshared = model.kernel == "precomputed" and estimator is not model
+    return not (is_pairwise or is_unshared or model.max_time)
+
+
+class Candidate:
+    """`estimator` with `params` set. Unless `is_batched`, it is fitted in the ordinary way.
+
+    Candidates with the same `table_key` see the same rows. Those with the same `family_key` too
+    have the same kernel parameters, and those with the same `ladder_key` differ only in `height`.
+    """
+
+    def __init__(self, number: int, estimator: Any, params: dict[str, Any]) -> None:
+        self.number = number
+        self.estimator = clone(estimator).set_params(**clone(params, safe=False))
+        prefix, self.model = final_step(self.estimator)
+        model = self.model
+        self.is_batched = is_ours(self.estimator) and _can_batch(self.estimator, model)
+        if not self.is_batched:
+            return
+        earlier = {name for name in params if not name.startswith(prefix)}
+        if not get_config()["enable_metadata_routing"]:  # under routing, models ask for metadata
+            earlier.discard(prefix.removesuffix("__"))
+        is_function = callable(model.kernel) and not isinstance(model.kernel, kernels.Kernel)
+        self.table_key = _key(params, earlier), is_function, model.kernel == "precomputed"
+        self.family_key = _key(params, params.keys() - {prefix + n for n in _PROBLEM_PARAMETERS})
+        # A smaller nu is a weaker penalty, as a larger C is.
+        name, self.height = ("C", model.C) if hasattr(model, "C") else ("nu", -model.nu)
+        self.ladder_key = _key(params, params.keys() - {prefix + name})
+        # Where a fit ends must not depend on where it starts.
+        is_indefinite = model.kernel == "sigmoid" or any(
+            isinstance(part, kernels.Sigmoid) for part in kernels.parts(model.kernel)
+        )
+        if is_indefinite or model.max_iter != -1:
+            self.ladder_key = number
+        self.kernel_varies = (
+            isinstance(model.kernel, str)
+            and model.gamma == "scale"
+            and model.kernel not in ("linear", "cosine", "tanimoto", "precomputed")
+        )

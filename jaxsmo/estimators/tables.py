@@ -1,0 +1,106 @@
+"""The rows that many fits share: validated once, and passed once through a pipeline's steps."""
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import get_routing_for_object
+
+from jaxsmo.arrays import Floats, Indices, is_sparse, padded, row_count, select
+from jaxsmo.estimators import inputs
+from jaxsmo.estimators.base import BaseSVM
+from jaxsmo.estimators.folds import Fold, take, take_params
+from jaxsmo.gram.sources import AnyKernel
+from jaxsmo.gram.stored import StoredDots
+
+
+class _Recorder(BaseEstimator):  # type: ignore[misc]
+    """Takes the model's place in a pipeline, to see what the earlier steps would hand it."""
+
+    def __init__(self, model: BaseSVM) -> None:
+        self.model = model
+
+    def get_metadata_routing(self) -> Any:
+        return get_routing_for_object(self.model)
+
+    def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
+        self.seen_ = X, params
+        return self
+
+    def predict(self, X: Any) -> Any:
+        return X
+
+
+class Table:
+    """Rows in the form that `model` takes, with their weights. Fits refer to them by number."""
+
+    def __init__(self, model: BaseSVM, X: Any, /, sample_weight: Any = None) -> None:
+        self._probe = copy.copy(model)
+        self.X = inputs.check_rows(self._probe, X, reset=True)
+        self.is_weighted = sample_weight is not None
+        self.weight = inputs.check_weights(sample_weight, row_count(self.X))
+        self.dots = StoredDots()
+
+    def locate(self, fold: Fold, scores_train: bool) -> tuple[Indices, Indices]:
+        """Return the table's rows to train on, and those to score: test rows, then training."""
+        return fold.train, np.concatenate([fold.test, fold.train]) if scores_train else fold.test
+
+    def kernel(self, model: BaseSVM, rows: Indices, weight: Floats) -> AnyKernel:
+        """Return the kernel of a fit on `rows`. No other row has a say in `gamma="scale"`."""
+        return inputs.make_kernel(model, self.X, np.bincount(rows, weight, len(self.weight)))
+
+    def describe(self, model: BaseSVM, rows: Indices) -> Any:
+        """Set what validation would have recorded on `model`, and return its training rows."""
+        for name in ("n_features_in_", "feature_names_in_"):
+            if hasattr(self._probe, name):
+                setattr(model, name, getattr(self._probe, name))
+        if model.kernel != "precomputed":
+            return select(self.X, rows)
+        model.n_features_in_ = len(rows)
+        return self.X[np.ix_(rows, rows)]
+
+    def complete(self, model: BaseSVM) -> Any:
+        """Return the caller's kind of estimator, with the fitted `model` in it."""
+        return model
+
+
+class TransformedTable(Table):
+    """One fold as a pipeline's last step sees it. The earlier steps learn from its training rows.
+
+    Rows to be scored come after those, since `transform` need not agree with `fit_transform`.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, X: Any, fold: Fold, params: dict[str, Any], scored: Indices
+    ) -> None:
+        self._pipeline = clone(pipeline)
+        name, model = self._pipeline.steps[-1]
+        self._pipeline.steps = [*self._pipeline.steps[:-1], (name, recorder := _Recorder(model))]
+        params = take_params(params, fold.train, row_count(X))
+        self._pipeline.fit(take(X, fold.train), take(fold.y, fold.train), **params)
+        rows, params = vars(recorder).pop("seen_")
+        recorder.is_fitted_ = True
+        super().__init__(model, rows, **params)
+        parts = [self.X]
+        for part in np.split(scored, [len(fold.test)]):
+            if len(part):
+                rows = self._pipeline.predict(take(X, part))
+                parts.append(inputs.check_rows(self._probe, rows, reset=False))
+        if isinstance(self.X, list):
+            self.X = [row for part in parts for row in part]
+        else:
+            self.X = sparse.vstack(parts, "csr") if is_sparse(self.X) else np.concatenate(parts)
+        if row_count(self.X) != len(fold.train) + len(scored):
+            raise ValueError("A step of the pipeline changed the number of rows.")
+        self.weight = padded(self.weight, row_count(self.X))
+
+    def locate(self, fold: Fold, scores_train: bool) -> tuple[Indices, Indices]:
+        return np.arange(len(fold.train)), np.arange(len(fold.train), len(self.weight))
+
+    def complete(self, model: BaseSVM) -> Any:
+        pipeline = copy.copy(self._pipeline)
+        pipeline.steps = [*pipeline.steps[:-1], (pipeline.steps[-1][0], model)]
+        return pipeline

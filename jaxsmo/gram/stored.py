@@ -1,0 +1,79 @@
+"""Dot products of wide rows, computed once for all the kernels that are functions of them."""
+
+import threading
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsmo.arrays import AnyArray, Floats, aligned, bucket
+from jaxsmo.gram.sources import Source
+from jaxsmo.kernels import Kernel, Linear, kernel_class
+
+# Nanoseconds for a float32 value above which looking up its dot product is cheaper.
+_WORTH_STORING = 1.5
+# Rows whose products are computed at a time.
+_STRIP = 512
+
+
+@kernel_class
+class _Lookup(Kernel):
+    """`kernel` on rows that are (number, squared norm), with their dot products in a table."""
+
+    kernel: Kernel
+    dots: AnyArray  # flat, so that tables of about the same size share their programs
+    stride: AnyArray
+
+    def __call__(self, A: Array, B: Array) -> Array:
+        index = (A[:, :1] * self.stride).astype(jnp.int32) + B[:, 0].astype(jnp.int32)
+        dots = self.dots.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return self.kernel.from_dots(dots, A[:, 1:], B[:, 1])
+
+
+class _StoredSource(Source):
+    def __init__(self, direct: Source, dots: Floats) -> None:
+        assert isinstance(direct.kernel, Kernel)
+        count, self._direct = direct.count, direct
+        rows = np.column_stack([np.arange(count), dots[: count**2 : count + 1]])
+        super().__init__(_Lookup(direct.kernel, dots, float(count)), rows, direct.backend)
+
+    @property
+    def rounding_scale(self) -> Floats:
+        return self._direct.rounding_scale
+
+
+def _all_dots(source: Source) -> Floats:
+    count, rows = source.count, np.arange(source.count)
+    gram = Source(Linear(), source.shifted_rows(), source.backend).exact
+    flat = aligned((bucket(count**2, 1 << 20),), np.float64)
+    dots = flat[: count**2].reshape(count, count)
+    for start in range(0, count, _STRIP):
+        strip = slice(start, start + _STRIP)
+        gram.columns(rows[strip], rows[start:], dots[strip, start:])
+        dots[strip.stop :, strip] = dots[strip, strip.stop :].T
+    return flat
+
+
+class StoredDots:
+    """Keeps the float64 dot products of one set of rows, for sources with different kernels."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_centring: dict[bool, Floats] = {}
+
+    def serve(self, source: Source, values: float, budget: int) -> Source:
+        """Return a source with the same values: from the table if that costs less, else itself.
+
+        `values` is about how many all its users will need, and `budget` is in bytes.
+        """
+        kernel, size = source.formula, source.count**2
+        is_possible = isinstance(kernel, Kernel) and kernel.uses_dots() and size < 2**31
+        if not is_possible or source.is_linear or not source.backend.is_cpu:
+            return source
+        if source.fast.cost < _WORTH_STORING or values < 2 * size or 8 * size > budget:
+            return source
+        with self._lock:
+            key = source.centre is None
+            if key not in self._by_centring:
+                self._by_centring[key] = _all_dots(source)
+        return _StoredSource(source, self._by_centring[key])
