@@ -30,12 +30,9 @@ def picture_format(path: str) -> str:
 def picture(path: str, **metadata: str) -> Iterator[Any]:
     """Yield the axes of a new figure, and then save it."""
     extension = picture_format(path)
-    import matplotlib
     from matplotlib.figure import Figure
 
-    # Labels and column names come from files, where "$" is no formula.
-    with matplotlib.rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(7, 5.25), layout="constrained")
-        yield figure.add_subplot()
-        with atomic(path) as stream:
-            figure.savefig(stream, format=extension, dpi=150, metadata=metadata or None)
+    figure = Figure(figsize=(7, 5.25), layout="constrained")
+    yield figure.add_subplot()
+    with atomic(path) as stream:
+        figure.savefig(stream, format=extension, dpi=150, metadata=metadata or None)

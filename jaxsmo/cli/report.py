@@ -12,7 +12,13 @@ from jaxsmo.backend import Backend
 
 # A longer list is cut short on the screen; JSON has all of it.
 _LISTED = 12
-_TITLES = {"kkt_gap": "KKT gap", "seconds": "time", "first_fit_seconds": "first fit", "r2": "R2"}
+_TITLES = {
+    "kkt_gap": "KKT gap",
+    "seconds": "time",
+    "first_fit_seconds": "first fit",
+    "r2": "R2",
+    "cv_r2": "cv R2",
+}
 
 
 def device_name(platform: str | None) -> str:

@@ -1,0 +1,141 @@
+"""What `train` and `search` share: the estimator, its data, and the model that they save."""
+
+import sys
+import warnings
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import is_classifier, is_regressor
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.pipeline import Pipeline
+
+from jaxsmo.cli import inputs, paths, report
+from jaxsmo.cli.arguments import TYPES
+from jaxsmo.estimators import svm as estimators
+from jaxsmo.estimators.inputs import check_parameters
+from jaxsmo.files import cells, data, words
+from jaxsmo.files.model import save
+from jaxsmo.files.reading import Layout
+from jaxsmo.files.steps import Columns, Scaler
+
+_PARAMETERS = (
+    *("kernel", "degree", "gamma", "coef0", "C", "nu", "epsilon", "probability", "multi_class"),
+    *("tol", "cache_size", "shrinking", "solver", "selection", "max_iter", "max_time"),
+    *("device", "n_devices"),
+)
+
+
+def shows_progress(options: Namespace) -> bool:
+    return sys.stderr.isatty() and not options.quiet
+
+
+def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
+    """Build the estimator from the options that were given, `but` for some."""
+    svm = getattr(estimators, TYPES[options.type])()
+    known = svm.get_params()
+    given = {name: value for name in _PARAMETERS if (value := getattr(options, name)) is not None}
+    if options.weight and options.balanced:
+        raise ValueError("--weight and --balanced contradict each other.")
+    if options.weight or options.balanced:
+        given["class_weight"] = "balanced"  # until the labels are known
+    if options.probability and "probability" not in known:
+        raise ValueError(f"Probabilities are for classifiers, and not for {options.type}.")
+    for name, value in given.items():
+        if name in known and name not in but:
+            svm.set_params(**{name: value})
+        elif name not in known and value is not False:  # scripts for svm-train pass them all
+            warnings.warn(f"{options.type} has no {name}, so it is ignored", stacklevel=1)
+    if options.seed is not None and "random_state" in known:
+        svm.random_state = options.seed
+    check_parameters(svm)
+    report.device_name(options.device)
+    return svm
+
+
+def _as_classes(y: np.ndarray, path: str) -> np.ndarray:
+    if y.dtype.kind != "f":
+        return y.astype(str) if y.dtype == object else y
+    if (y % 1).any():
+        raise ValueError(
+            f"{path}: labels such as {words.plain(y[y % 1 != 0][0])} are not classes. For "
+            "regression, give --type epsilon-svr; to name another column, --label."
+        )
+    return y.astype(np.int64) if np.abs(y).max() < 2**63 else y
+
+
+def _class_weight(weights: list[tuple[str, float]], y: np.ndarray) -> dict[Any, float]:
+    classes, found = np.unique(y).tolist(), {}
+    for label, weight in weights:
+        spellings = [label, cells.number(label, ".")]  # +1 and 1.0 are the label 1
+        places = [place for place in words.find(spellings, classes) if place >= 0]
+        if not places:
+            raise ValueError(
+                f"--weight: no row has the label {label!r}, only {words.listed(classes)}."
+            )
+        found[classes[places[0]]] = weight
+    return found
+
+
+@dataclass
+class Job:
+    """A training file, coded as numbers, and the steps that lead from it to the SVM."""
+
+    svm: Any
+    X: Any  # after `columns`, before `scaler`
+    y: Any
+    layout: Layout
+    columns: Columns | None
+    scaler: Scaler | None
+
+    def scaled(self) -> Any:
+        return self.X if self.scaler is None else self.scaler.fit_transform(self.X)
+
+    def model(self, *, with_columns: bool = True) -> Any:
+        columns = self.columns if with_columns else None
+        steps = [("columns", columns), ("scaler", self.scaler), ("svm", self.svm)]
+        steps = [(name, step) for name, step in steps if step is not None]
+        return Pipeline(steps) if len(steps) > 1 else self.svm
+
+    def folds(self, options: Namespace) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Deal the rows into shuffled folds, with the classes spread evenly where they can be."""
+        count, splitter = self.X.shape[0], KFold
+        if options.folds > count:
+            raise ValueError(f"--folds {options.folds} is more than the {count} rows.")
+        has_classes = is_classifier(self.svm) and self.y.ndim == 1
+        if has_classes and np.unique(self.y, return_counts=True)[1].max() >= options.folds:
+            splitter = StratifiedKFold
+        dealer = splitter(options.folds, shuffle=True, random_state=options.seed or 0)
+        return list(dealer.split(np.zeros(count), self.y))
+
+    def fit_and_save(self, X: Any, options: Namespace) -> None:
+        """Train on the scaled rows, and write MODEL."""
+        self.svm.set_params(verbose=shows_progress(options)).fit(X, self.y)
+        self.svm.set_params(verbose=False).file_layout_ = self.layout
+        save(self.model(), options.model)
+
+
+def prepare(options: Namespace, svm: Any) -> Job:
+    """Check the output's path, read DATA, and fit the estimator's weights to its labels."""
+    if options.model is not None:
+        paths.check_model_output(options.model, options.data, force=options.force)
+    is_scaled = options.scale or options.scaler is not None
+    if is_scaled and svm.kernel == "precomputed":
+        raise ValueError("A precomputed kernel cannot be scaled.")
+    if is_scaled and svm.kernel == "chi2":
+        raise ValueError("Scaling makes negative values, which the chi2 kernel does not take.")
+    (X, y), layout = data.read_whole(options.data, inputs.reading(options, svm))
+    if y is None and (is_classifier(svm) or is_regressor(svm)):
+        raise ValueError(f"{options.data} has no labels, and {options.type} needs them.")
+    if is_classifier(svm):
+        y = _as_classes(np.asarray(y), options.data)
+        if options.weight:
+            svm.class_weight = _class_weight(options.weight, y)
+    elif not is_regressor(svm) and layout.get("label") is not None and options.label is None:
+        message = "the last column is taken for a label; if it is a feature, give --no-label"
+        warnings.warn(message, stacklevel=1)
+    columns = Columns().fit(X) if isinstance(X, pd.DataFrame) else None
+    X = X if columns is None else columns.transform(X)
+    return Job(svm, X, y, layout, columns, Scaler(options.scaler or "range") if is_scaled else None)

@@ -1,0 +1,86 @@
+"""How good predictions are, summed up piece by piece."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import is_classifier, is_regressor
+
+from jaxsmo.files import words
+
+
+def as_known(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Spell a file's labels as the model does. Those that it does not know stay as they are."""
+    if y.ndim > 1 or (y.dtype.kind in "biuf" and classes.dtype.kind in "biuf"):
+        return y
+    codes, distinct = pd.factorize(y.astype(str) if y.dtype.kind == "S" else y)
+    # A table's labels are text, in which a model's True may be written as 1.
+    spellings = [*classes, *classes.astype(int)] if classes.dtype == bool else list(classes)
+    found = zip(distinct, words.find(distinct, spellings), strict=True)
+    known = [label if place < 0 else classes[place % len(classes)] for label, place in found]
+    return np.asarray(np.array(known, object)[codes])
+
+
+@dataclass
+class Tally:
+    svm: Any
+    rows: int = 0
+    labelled: int = 0
+    correct: int = 0
+    outliers: int = 0
+    squared_error: float = 0.0
+    # The targets' running mean, and their sum of squares about it, for each output.
+    mean: Any = 0.0
+    spread: Any = 0.0
+
+    def add(self, predicted: np.ndarray, y: np.ndarray | None) -> None:
+        self.rows += len(predicted)
+        is_one_class = not is_classifier(self.svm) and not is_regressor(self.svm)
+        if is_one_class:
+            self.outliers += int((predicted < 0).sum())
+        if y is None or y.shape != predicted.shape:
+            return
+        if is_regressor(self.svm):
+            self._add_errors(predicted, y.astype(np.float64))
+        elif is_one_class:
+            if y.dtype.kind not in "iuf" or not np.isin(y, (-1, 1)).all():
+                return  # only +1 and −1 say which rows are outliers
+            self.correct += int((predicted == y).sum())
+        else:
+            self._add_matches(predicted, y)
+        self.labelled += len(y)
+
+    def _add_errors(self, predicted: np.ndarray, y: np.ndarray) -> None:
+        self.squared_error += float(((predicted - y) ** 2).sum())
+        shift, share = y.mean(0) - self.mean, len(y) / (self.labelled + len(y))
+        self.spread = self.spread + y.var(0) * len(y) + shift**2 * self.labelled * share
+        self.mean = self.mean + shift * share
+
+    def _add_matches(self, predicted: np.ndarray, y: np.ndarray) -> None:
+        classes = getattr(self.svm, "classes_", y)
+        y = as_known(y, classes) if classes is not y else y
+        self.correct += int((predicted == y).reshape(len(y), -1).all(1).sum())
+        if classes is not y and y.ndim == 1:
+            known = set(classes.tolist())
+            if unseen := sorted(words.plain(label) for label in pd.unique(y) if label not in known):
+                message = (
+                    f"labels that the model does not know count as wrong: {words.listed(unseen)}"
+                )
+                warnings.warn(message, stacklevel=1)
+
+    def facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"rows": self.rows}
+        if not is_classifier(self.svm) and not is_regressor(self.svm):
+            facts["outliers"] = self.outliers
+        if not self.labelled:
+            return facts
+        if self.labelled < self.rows:
+            facts["rows_with_labels"] = self.labelled
+        if not is_regressor(self.svm):
+            return facts | {"correct": self.correct, "accuracy": self.correct / self.labelled}
+        spread = float(np.sum(self.spread))
+        facts["mean_squared_error"] = self.squared_error / (self.labelled * np.size(self.mean))
+        return facts | {"r2": 1 - self.squared_error / spread if spread else math.nan}

@@ -1,0 +1,113 @@
+"""`jaxsmo search`: a grid over C and gamma that grows while its best point is on an edge."""
+
+import itertools
+import time
+import warnings
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import FitFailedWarning
+
+import jaxsmo
+from jaxsmo.cli import fitting, info, paths, pictures, report
+from jaxsmo.estimators.inputs import make_kernel
+from jaxsmo.estimators.svm import SVC
+
+Axes = dict[str, list[float]]
+
+# Neighbours on an axis differ by this factor, as in the grid that LIBSVM's authors recommend.
+_STEP = 4.0
+# Times that the grid may grow. Each step towards a large C costs more than the one before.
+_MOST_GROWTHS = 2
+_NUS = [0.05, 0.1, 0.2, 0.35, 0.5]
+# A regression's default tube, as a share of the targets' standard deviation.
+_TUBE = 0.1
+
+
+def _ladder(unit: float, lowest: int, highest: int) -> list[float]:
+    """Return the power of two nearest to `unit`, times a range of powers of `_STEP`."""
+    centre = 2.0 ** round(np.log2(unit))
+    return [centre * _STEP**power for power in range(lowest, highest + 1)]
+
+
+def _default_axes(svm: Any, X: Any, target_unit: float) -> Axes:
+    """Centre the axes on the sizes of the data, so that its units do not matter."""
+    axes, is_linear = {}, svm.kernel == "linear"
+    if hasattr(svm, "C"):
+        axes["C"] = _ladder(target_unit / 2, *((-3, 2) if is_linear else (0, 4)))
+    else:
+        axes["nu"] = _NUS
+    if svm.kernel in ("rbf", "laplacian", "chi2", "poly", "sigmoid"):
+        unit = float(vars(make_kernel(SVC(), X, np.ones(X.shape[0])))["gamma"])
+        # The values of a polynomial kernel grow without bound with gamma.
+        axes["gamma"] = _ladder(unit, -3, 0 if svm.kernel in ("poly", "sigmoid") else 1)
+    return axes
+
+
+def _explore(
+    job: fitting.Job, X: Any, axes: Axes, growing: list[str], options: Namespace
+) -> tuple[list[dict[str, float]], np.ndarray]:
+    """Return the points of the final grid, smallest first, and their mean scores."""
+    svm, folds = clone(job.svm), job.folds(options)
+    if is_classifier(svm):
+        svm.probability = False
+    scores: dict[tuple[float, ...], float] = {}
+    for _ in range(_MOST_GROWTHS + 1):
+        points = list(itertools.product(*axes.values()))
+        if not (new := [point for point in points if point not in scores]):
+            break
+        grid = [{name: [value] for name, value in zip(axes, point, strict=True)} for point in new]
+        verbose = int(fitting.shows_progress(options))
+        search = jaxsmo.GridSearchCV(svm, grid, cv=folds, refit=False, verbose=verbose)
+        with warnings.catch_warnings():  # points that fail are counted in the report
+            warnings.simplefilter("ignore", FitFailedWarning)
+            warnings.filterwarnings("ignore", "Some of the test scores")
+            scores |= zip(new, search.fit(X, job.y).cv_results_["mean_test_score"], strict=True)
+        tried, means = points, np.array([scores[point] for point in points])
+        if np.isnan(means).all():
+            raise ValueError("No point of the grid could be scored. Are there too few rows a fold?")
+        best = np.array(points)[means == np.nanmax(means)]
+        for name, column in zip(list(axes), best.T, strict=True):
+            if name in growing and (column == axes[name][0]).all():
+                axes[name] = [axes[name][0] / _STEP, *axes[name]]
+            elif name in growing and (column == axes[name][-1]).all():
+                axes[name] = [*axes[name], axes[name][-1] * _STEP]
+    return [dict(zip(axes, point, strict=True)) for point in tried], means
+
+
+def run(options: Namespace) -> None:
+    if options.type == "one-class":
+        raise ValueError("A search needs labels to score by, and one-class training has none.")
+    if options.plot is not None:
+        pictures.picture_format(options.plot)
+        paths.check_output(options.plot, options.data, options.model)
+    options.scale &= options.kernel not in ("precomputed", "chi2")
+    job = fitting.prepare(options, fitting.estimator(options, but=("C", "gamma", "nu")))
+    start, X, svm = time.perf_counter(), job.scaled(), job.svm
+    target_unit = 1.0 if is_classifier(svm) else float(np.std(job.y)) or 1.0
+    if hasattr(svm, "epsilon") and options.epsilon is None:
+        svm.epsilon = _TUBE * target_unit
+    axes = _default_axes(svm, X, target_unit)
+    given = {n: v for n in ("C", "nu", "gamma") if (v := getattr(options, n)) and hasattr(svm, n)}
+    growing = [name for name in axes if name not in given and name != "nu"]
+    points, means = _explore(job, X, axes | given, growing, options)
+    svm.set_params(**points[int(np.nanargmax(means))])
+    job.fit_and_save(X, options)
+    metric = "accuracy" if is_classifier(svm) else "r2"
+    facts = {
+        "device": report.device_name(options.device),
+        **info.describe(job.model()),
+        "folds": options.folds,
+        "grid_points": len(points),
+        "failed_points": int(np.isnan(means).sum()) or None,
+        f"cv_{metric}": np.nanmax(means),
+        "seconds": time.perf_counter() - start,
+    }
+    if options.json:
+        facts["grid"] = [{**point, metric: mean} for point, mean in zip(points, means, strict=True)]
+    if options.plot is not None:
+        with pictures.picture(options.plot) as ax:
+            jaxsmo.plots.search_heatmap({"params": points, f"mean_test_{metric}": means}, ax=ax)
+    report.show(facts, options)

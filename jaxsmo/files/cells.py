@@ -1,0 +1,77 @@
+"""What the text of a table's cell stands for."""
+
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+
+from jaxsmo.arrays import Floats
+
+_MISSING = frozenset(("", "?", "na", "n/a", "#n/a", "nan", "null"))
+# What someone meant as a number, readable or not: 1e-3, (2.5), $1,200, 40 %, 3.5kg, 12 cm.
+_NUMBER_LIKE = re.compile(
+    r"[-+−(]?[$€£¥]?\s?[-−]?(?=[.,]?\d)[\d.,'\s]+(e[-+]?\d+)?"
+    r"([-)%$€£]|(?<=\s)[^\d\s]{1,5}|(?<=[.,]\d)\D{1,5}|(?<=[.,]\d\d)\D{1,5})?|[-+]?inf(inity)?",
+    re.IGNORECASE,
+)
+# For each decimal mark, a number with its thousands set apart.
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}'\s]\d{{3}})+(\{mark}\d*)?")
+    for mark, other in (".,", ",.")
+}
+# 1,234 and 1.234 are a little over one in some countries, and over a thousand in others.
+_TWO_READINGS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
+
+
+def is_number_like(cell: str) -> bool:
+    return bool(_NUMBER_LIKE.fullmatch(cell.strip()))
+
+
+def holds_numbers(column: Iterable[str]) -> bool:
+    """Tell whether most of the values that are present are meant as numbers."""
+    counts = pd.Series(column, dtype=object).value_counts(sort=False)
+    votes = (
+        n if is_number_like(cell) else -n for cell, n in counts.items() if not is_missing(cell)
+    )
+    return bool(sum(votes) > 0)
+
+
+def number(cell: str, decimal: str) -> float:
+    """Return the cell's value, or NaN."""
+    text, other = cell.strip().replace("−", "-"), "," if decimal == "." else "."
+    if _GROUPED[decimal].fullmatch(text):
+        text = re.sub(rf"[{other}'\s]", "", text)
+    try:
+        return math.nan if other in text else float(text.replace(decimal, "."))
+    except ValueError:
+        return math.nan
+
+
+def numbers(column: np.ndarray, decimal: str) -> Floats:
+    """Return `number` of each of (n,) cells."""
+    if decimal == ".":
+        with suppress(ValueError):
+            return column.astype(np.float64)
+    codes, distinct = pd.factorize(column)
+    return np.take([number(cell, decimal) for cell in distinct], codes)
+
+
+def has_two_readings(cell: str) -> bool:
+    return bool(_TWO_READINGS.fullmatch(cell.strip()))
+
+
+def decimal_mark(sample: Iterable[str]) -> str | None:
+    """Return the mark that most of the telling cells use, if any cell is telling."""
+    lead, is_told = 0, False
+    for cell in sample:
+        if "." in cell or "," in cell:
+            point, comma = (not math.isnan(number(cell, mark)) for mark in ".,")
+            lead, is_told = lead + point - comma, is_told or point != comma
+    return None if not is_told else "." if lead >= 0 else ","

@@ -1,0 +1,215 @@
+"""Data files of any format, read whole for training or in pieces for a model."""
+
+import bz2
+import gzip
+import io
+import itertools
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from jaxsmo.arrays import is_sparse
+from jaxsmo.files import archive, dialect, libsvm_text, roles, steps, table, words
+from jaxsmo.files.model import format_of
+from jaxsmo.files.reading import Layout, Lines, Piece, Reading
+from jaxsmo.files.writing import FilePath
+
+# Characters of text, or values of an array, in one piece: enough to keep the device busy.
+PIECE = 1 << 22
+# A longer line is no row, and would be held whole in memory several times over.
+LONGEST_LINE = 1 << 26
+_TABLE_ONLY = ("ignore", "categorical", "delimiter", "decimal")
+
+
+def _parts(text: io.TextIOWrapper) -> Iterator[Lines]:
+    first = 1
+    while block := text.read(PIECE):
+        end = text.readline(LONGEST_LINE)
+        lines = io.StringIO(block + end).readlines()
+        if len(end) == LONGEST_LINE:
+            raise ValueError(f"line {first + len(lines) - 1} is over {LONGEST_LINE >> 20} MiB long")
+        if "\0" in block or "\0" in end:
+            line = first + next(number for number, line in enumerate(lines) if "\0" in line)
+            raise ValueError(f"line {line} holds a NUL. Save it as UTF-8 text, or give --encoding")
+        yield Lines(first, lines)
+        first += len(lines)
+
+
+def _identify(stream: io.BufferedReader, reading: Reading) -> tuple[str, Any]:
+    """Return "npz" and the archive, or "libsvm" or "table" and the text in parts."""
+    start = stream.peek(64)
+    if format_of(start):
+        raise ValueError("it is a model, and DATA comes before MODEL")
+    if start.startswith(archive.ZIP_START):
+        return "npz", zipfile.ZipFile(stream)
+    source: BinaryIO | gzip.GzipFile | bz2.BZ2File = stream
+    if start.startswith(b"\x1f\x8b"):
+        source = gzip.GzipFile(fileobj=stream)
+    elif re.match(rb"BZh\d1AY&SY", start):
+        source = bz2.BZ2File(stream)
+    try:
+        parts = _parts(io.TextIOWrapper(source, reading.encoding or "utf-8-sig"))
+    except LookupError:
+        raise ValueError(f"--encoding {reading.encoding} is not a known encoding") from None
+    head = next(parts, Lines(1, []))
+    is_libsvm = reading.delimiter is None and libsvm_text.is_libsvm(head.lines[:200])
+    return "libsvm" if is_libsvm else "table", itertools.chain([head], parts)
+
+
+@contextmanager
+def _opened(path: FilePath, reading: Reading) -> Iterator[tuple[str, Any]]:
+    """Yield what `_identify` finds, and put the file's name in front of every complaint."""
+    with open(path, "rb") as stream:
+        try:
+            kind, content = _identify(stream, reading)
+            given = [name for name in _TABLE_ONLY if getattr(reading, name) is not None]
+            given += ["label"] * (kind == "libsvm" and reading.label is not None)
+            if given and kind != "table":
+                raise ValueError(f"--{given[0]} is for tables, and this is in {kind} format")
+            yield kind, content
+            return
+        except UnicodeError:
+            reason = f"it is not {reading.encoding or 'UTF-8'} text. Save it so, or give --encoding"
+        except ValueError as error:
+            reason = str(error).rstrip(".")
+        except (*archive.DAMAGE, OSError) as error:
+            reason = f"it is truncated or damaged ({error})"
+    raise ValueError(f"{os.fspath(path)}: {reason}.")
+
+
+def _read_arrays(bundle: zipfile.ZipFile, reading: Reading) -> Piece:
+    names = [name.removesuffix(".npy") for name in bundle.namelist() if name.endswith(".npy")]
+    rows = reading.array or ("x" if "x" in names and "X" not in names else "X")
+    label = reading.label or "y" + rows[1:]
+    if not names:
+        raise ValueError("it is a ZIP archive with no arrays. Save a workbook as CSV")
+    for name in (rows, reading.label or rows):
+        if name not in names:
+            raise ValueError(
+                f"it has no array {name!r}, only {words.listed(names)}. Name the rows with --array "
+                "and the labels with --label"
+            )
+    X = archive.read_array(bundle, f"{rows}.npy")
+    if X.ndim != 2 or X.dtype.kind not in "biuf" or not X.size:
+        raise ValueError(
+            f"{rows} must be a 2-D array of numbers; it is {X.dtype}, of shape {X.shape}"
+        )
+    y = None
+    if label in names and label != rows and not reading.no_label:
+        y = archive.read_array(bundle, f"{label}.npy")
+        if y.ndim not in (1, 2) or len(y) != len(X) or y.dtype.kind not in "biufSU":
+            raise ValueError(
+                f"{label} must have {len(X):,} labels; it is {y.dtype}, of shape {y.shape}"
+            )
+        y = y.astype(str) if y.dtype.kind == "S" else y
+        y = y[:, 0] if y.shape[1:] == (1,) else y
+    for name, array in ((rows, X), (label, y)):
+        if array is not None and array.dtype.kind == "f" and not np.isfinite(array).all():
+            place = np.unravel_index(np.isfinite(array).argmin(), array.shape)
+            raise ValueError(f"{name}{[int(i) for i in place]} is {array[place]}")
+    return Piece(X, y)
+
+
+def joined(pieces: list[Piece]) -> Piece:
+    """Put a file's pieces together."""
+    rows, labels = zip(*pieces, strict=True)
+    if is_sparse(rows[0]):
+        width = max(X.shape[1] for X in rows)
+        X = sparse.vstack([steps.resized(X, width) for X in rows], format="csr")
+    elif isinstance(rows[0], pd.DataFrame):
+        X = pd.concat(rows, ignore_index=True)
+    else:
+        X = np.concatenate(rows)
+    return Piece(X, None if any(y is None for y in labels) else np.concatenate(labels))
+
+
+def _libsvm_for_training(parts: Iterator[Lines], reading: Reading) -> tuple[Piece, Layout]:
+    X, y = joined([Piece(*libsvm_text.parse(part.lines, part.first)) for part in parts])
+    base = int(X.indices.min(initial=1))
+    if reading.is_kernel_matrix:
+        if not base and (X[:, [0]].toarray()[:, 0] != np.arange(1, X.shape[0] + 1)).any():
+            raise ValueError(
+                "the rows of a precomputed kernel must be in order: 0:1, 0:2, and so on"
+            )
+        X = steps.resized(X[:, 1:], max(X.shape[1] - 1, X.shape[0]))
+        return Piece(X.toarray(), y), {"index_base": 1}
+    if reading.index_base is not None:
+        if reading.index_base > base:
+            raise ValueError("it uses the index 0, against --index-base 1")
+        base = reading.index_base
+    X = libsvm_text.from_base(X, base)
+    X.eliminate_zeros()
+    return Piece(steps.compact(X), y), {"index_base": base}
+
+
+def read_whole(path: FilePath, reading: Reading) -> tuple[Piece, Layout]:
+    """Read a training file, and return with it what a model should keep of its layout."""
+    with _opened(path, reading) as (kind, content):
+        if kind == "npz":
+            return _read_arrays(content, reading), {}
+        if kind == "libsvm":
+            return _libsvm_for_training(content, reading)
+        head = next(content)
+        form, plan, pieces = dialect.find(head, reading), None, []
+        for block in table.blocks(itertools.chain([head], content), form, reading.decimal):
+            plan = plan or roles.for_training(block, reading)
+            pieces.append(plan.read(block, reading))
+    assert plan is not None and plan.layout is not None
+    whole = joined(pieces)
+    for doubt in roles.doubts(whole):
+        warnings.warn(doubt, stacklevel=2)
+    return whole, plan.layout
+
+
+def _libsvm_for_model(part: Lines, reading: Reading, model: Any) -> Piece:
+    X, y = libsvm_text.parse(part.lines, part.first)
+    svm = steps.split(model)[1]
+    _, categories, width = roles.expectations(model)
+    stored = getattr(svm, "file_layout_", {}).get("index_base")
+    base = stored if reading.index_base is None else reading.index_base
+    if categories:
+        raise ValueError("it is LIBSVM text, and the model needs a table with text columns")
+    if svm.kernel == "precomputed":
+        return Piece(X[:, 1:], y)  # index 0 holds the row's number
+    if base == 0 or X.indices.min(initial=1):
+        return Piece(libsvm_text.from_base(X, 1 if base is None else base), y)
+    if base is None:
+        raise ValueError("it uses the index 0. If that is the first column, give --index-base 0")
+    warnings.warn(
+        "the index 0 counts as a column that training did not see. If it is the first column, "
+        "give --index-base 0",
+        stacklevel=2,
+    )
+    known = steps.resized(X[:, 1:], max(X.shape[1] - 1, width))
+    return Piece(sparse.hstack([known, X[:, [0]]], format="csr"), y)
+
+
+def read_pieces(path: FilePath, reading: Reading, model: Any) -> Iterator[Piece]:
+    """Yield a file's rows as `model` takes them, but that sparse ones may have any width."""
+    names, categories, width = roles.expectations(model)
+    with _opened(path, reading) as (kind, content):
+        if kind == "npz":
+            X, y = _read_arrays(content, reading)
+            if X.shape[1] != width:
+                raise ValueError(f"it has {X.shape[1]} columns, and the model takes {width}")
+            for start in range(0, len(X), step := max(PIECE // width, 1)):
+                yield Piece(X[start : start + step], None if y is None else y[start : start + step])
+        elif kind == "libsvm":
+            pieces = (_libsvm_for_model(part, reading, model) for part in content)
+            yield from (piece for piece in pieces if piece.X.shape[0])
+        else:
+            head = next(content)
+            classes = map(words.tidy, getattr(model, "classes_", ()))
+            known = {*classes, *itertools.chain(*categories.values())}
+            form, plan = dialect.find(head, reading, names, known), None
+            for block in table.blocks(itertools.chain([head], content), form, reading.decimal):
+                plan = plan or roles.for_model(block, reading, model)
+                yield plan.read(block, reading)
