@@ -1,14 +1,16 @@
-"""What the experiments share: their command line, and how a table and a figure are written."""
+"""What the experiments share: their command line, a stopwatch, and their table and figure."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = Mapping[str, Any]
+T = TypeVar("T")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -26,6 +28,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     )
     options.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")
     return options
+
+
+def timed(call: Callable[[], T], warm_up: Callable[[], Any] | None = None) -> tuple[float, T]:
+    """Return the seconds and the result of a call, after it or `warm_up` has run to compile."""
+    (warm_up or call)()
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
 
 
 def cell(value: Any) -> str:
@@ -65,6 +75,12 @@ def figure(columns: int = 1, size: tuple[float, float] = (5.0, 3.8)) -> tuple["F
 
     picture = Figure((size[0] * columns, size[1]), layout="constrained")
     return picture, picture.subplots(1, columns, squeeze=False)[0]
+
+
+def label_ticks(ax: Any, values: Sequence[float]) -> None:
+    """Mark just these values on a logarithmic x axis, as plain numbers."""
+    ax.set_xticks(values, [cell(value) for value in values])
+    ax.set_xticks([], minor=True)
 
 
 def write_figure(picture: "Figure", out: Path, name: str) -> Path:

@@ -144,8 +144,7 @@ def chart(records: list[Record]) -> "Figure":
     high *= max(high / low, 4) ** 0.35  # room for the longest bar's label
     ticks = [2.0**power for power in range(math.ceil(math.log2(low)), int(math.log2(high)) + 1)]
     ax.set(xscale="log", xlim=(low, high), ylim=(max(len(raced), 1) - 0.4, -0.6))
-    ax.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
+    report.label_ticks(ax, ticks)
     ax.set_yticks(range(len(raced)), [record["name"] for record in raced], size=9)
     ax.set_xlabel("the fastest peer's time over jaxsmo's")
-    ax.minorticks_off()
     return picture
