@@ -6,7 +6,7 @@ reaches `kernel__gamma`. Add or multiply kernels with `+` and `*`.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -22,7 +22,20 @@ K = TypeVar("K", bound="Kernel")
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 def kernel_class(cls: type[K]) -> type[K]:
     """Make a `Kernel` subclass a dataclass and a pytree of its fields."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(cls))
+    fields = dataclasses.fields(dataclasses.dataclass(cls))  # type: ignore[arg-type]
+    static = [field.name for field in fields if field.metadata.get("static")]
+    leaves = [field.name for field in fields if field.name not in static]
+
+    def flatten(kernel: K) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(kernel, n) for n in leaves], tuple(getattr(kernel, n) for n in static)
+
+    def unflatten(constants: tuple[Any, ...], values: Iterable[Any]) -> K:
+        return cls(**dict(zip([*static, *leaves], [*constants, *values], strict=True)))
+
+    # Not `register_dataclass`: its structures are equal for any two classes with as many fields,
+    # so `jit` would now and then run one kernel's program for another.
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
 
 
 def dots(A: Array, B: Array) -> Array:

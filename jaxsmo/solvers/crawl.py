@@ -54,6 +54,10 @@ class Crawl:
         if steps >= BLOCK_STEPS * size or self._steps > _PROBLEM_STEPS * self._count:
             self.is_crawling = True
 
+    def record_polish(self, free: int, fixed: int) -> None:
+        """Account for an exact solve on `free` variables, of which `fixed` met a bound."""
+        self._work += free**2 * (3 * free * _ALGEBRA_COST + fixed * _STEP_COST)
+
     @property
     def wants_restart(self) -> bool:
         return self.is_crawling and self._work > self._next_restart

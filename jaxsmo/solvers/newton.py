@@ -8,7 +8,7 @@ from jaxsmo.qp.problem import DualProblem
 
 _EPSILON = np.finfo(float).eps
 # Multiply-adds spent on bounds met along the way, so that a call stays well under a second.
-_WORK = 4e8
+_WORK = 2e8
 
 
 def _inverse_factor(K: Floats) -> Floats:
@@ -22,11 +22,33 @@ def _inverse_factor(K: Floats) -> Floats:
             ridge *= 30
 
 
-def _constrain(factor: Floats, normal: Floats) -> None:
-    """Remove from the factor's range the direction whose image is `normal`."""
-    length = normal @ normal
-    if length > 0:
-        factor -= np.outer(factor @ normal, normal / length)
+def _times(matrix: Floats, vector: Floats) -> Floats:
+    # Not BLAS: waking its threads for each of hundreds of small products costs more than they do.
+    return np.asarray(np.einsum("ij,j->i", matrix, vector))
+
+
+class _Directions:
+    """Newton directions B Bᵀ slopes, under a growing set of linear constraints."""
+
+    def __init__(self, K: Floats, most_constraints: int) -> None:
+        self.factor = _inverse_factor(K)
+        self._normals, self._count = np.empty((most_constraints, len(K))), 0
+
+    def _project(self, vector: Floats) -> Floats:
+        normals = self._normals[: self._count]
+        for _ in range(2):  # once leaves too much rounding when little of the vector remains
+            vector = vector - _times(normals.T, _times(normals, vector))
+        return vector
+
+    def constrain(self, normal: Floats) -> None:
+        """Forbid directions B v whose v has a part along `normal`."""
+        normal = self._project(normal)
+        if normal.any():
+            self._normals[self._count] = normal / np.linalg.norm(normal)
+            self._count += 1
+
+    def __call__(self, slopes: Floats) -> Floats:
+        return _times(self.factor, self._project(_times(self.factor.T, slopes)))
 
 
 def polish(K: Floats, problem: DualProblem, beta: Floats, errors: Floats) -> tuple[Floats, Floats]:
@@ -42,9 +64,10 @@ def polish(K: Floats, problem: DualProblem, beta: Floats, errors: Floats) -> tup
         return beta, errors
     part, inner = problem.take(free), K[np.ix_(free, free)]
     point, slopes = beta[free], errors[free]
-    factor = _inverse_factor(inner)
+    turns = min(len(free) + 2, max(int(_WORK / len(free) ** 2), 4))
+    newton = _Directions(inner, turns + len(part.groups))
     for members in part.groups:
-        _constrain(factor, members @ factor)
+        newton.constrain(newton.factor[members].sum(0))
     moving = part.groups.astype(float)
 
     def balanced(vector: Floats) -> Floats:
@@ -52,10 +75,10 @@ def polish(K: Floats, problem: DualProblem, beta: Floats, errors: Floats) -> tup
         return np.asarray(vector * moving.sum(0) - means @ moving)
 
     interior_steps = 0
-    for _ in range(min(len(free) + 2, max(int(_WORK / len(free) ** 2), 4))):
+    for _ in range(turns):
         slopes = balanced(slopes)
-        direction = balanced(balanced(factor @ (slopes @ factor)))
-        slope, response = slopes @ direction, inner @ direction
+        direction = balanced(balanced(newton(slopes)))
+        slope, response = slopes @ direction, _times(inner, direction)
         if not slope > 0:
             break
         bound = np.where(direction > 0, part.upper, part.lower)
@@ -74,7 +97,7 @@ def polish(K: Floats, problem: DualProblem, beta: Floats, errors: Floats) -> tup
                 break
         else:
             point[first], moving[:, first] = bound[first], 0
-            _constrain(factor, factor[first].copy())
+            newton.constrain(newton.factor[first])
     polished = beta.copy()
     polished[free] = point
     return polished, errors - (point - beta[free]) @ K[free]

@@ -22,7 +22,7 @@ from jaxsmo.solvers import batch
 from jaxsmo.solvers.settings import Settings
 
 # Proposals, in all and for each variable, after which pair steps from the host are crawling.
-_PROPOSALS, _PROPOSALS_PER_VARIABLE = 20_000, 30
+_PROPOSALS, _PROPOSALS_PER_VARIABLE = 2_000, 50
 
 
 class Record(NamedTuple):
@@ -90,7 +90,7 @@ class PairwiseSMO:
     A rule that runs out of proposals hands over to second-order pairs, and `run` ends with the
     float64 check. With `finish=False` the run stops where the rule does, as `RULE_EXHAUSTED`.
     `record=True` keeps every step in `State.trace`. `max_proposals` bounds the host loop, by
-    default at 20,000 and 30 for each variable; `run` leaves what remains to the block driver.
+    default at 2,000 and 50 for each variable; `run` leaves what remains to the block driver.
     """
 
     selection: str | Rule = "second_order"

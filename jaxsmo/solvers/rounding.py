@@ -25,7 +25,9 @@ def gap_rounding(problem: DualProblem, scale: AnyArray, beta: AnyArray) -> AnyAr
     xp = namespace(beta)
     largest = xp.where(beta != 0, scale, 0).max(-1)
     targets = xp.where(beta != 0, xp.abs(problem.target), 0).max(-1)
-    return xp.finfo(beta.dtype).eps * (2 * largest * spread(scale, beta) + targets)
+    # Terms of one sign in a row make the running sum, and so its rounding, far larger than theirs.
+    size = spread(scale, beta) + xp.abs(xp.cumsum(scale * beta, -1)).max(-1)
+    return xp.finfo(beta.dtype).eps * (2 * largest * size + targets)
 
 
 class Drift:

@@ -192,7 +192,9 @@ class Track:
         if beta.dtype != np.float64:
             beta = _in_float64(part, beta)
         if solved.steps == limit and solved.matrix is not None:
+            free = int(optimality.is_free(part, beta).sum())
             beta, new_errors = newton.polish(solved.matrix, part, beta, new_errors)
+            crawl.record_polish(free, free - int(optimality.is_free(part, beta).sum()))
         gain = float(((beta - part.start) * (errors + new_errors)).sum()) / 2
         crawl.record(size, solved.steps, gap=self.gap, gain=gain)
         changed, change = active.move(places, part, beta)
