@@ -104,8 +104,8 @@ def _prediction() -> Iterator[Case]:
         name, peers = f"{case.name}-predict", ("cuML", "intelex")
         yield Case(name, case.data, case.params, task="predict", peers=peers)
     for case in (_HEART, _SVMGUIDE1, _LETTER):
-        name, peers = f"{case.name}-one-row", ("scikit-learn",)
-        yield Case(name, case.data, case.params, task="predict one", peers=peers)
+        name = f"{case.name}-one-row"
+        yield Case(name, case.data, case.params, task="predict one", peers=("scikit-learn",))
 
 
 def _precision() -> Iterator[Case]:
@@ -157,9 +157,10 @@ def _compilation() -> Iterator[Case]:
 def _interfaces() -> Iterator[Case]:
     """The other ways to train, each on a small and a large input."""
     for size, data in (("small", _HEART.data), ("large", Stored("a9a", rows=10_000))):
-        for task in ("function", "command"):
-            yield Case(f"{task}-{size}", data, _A9A.params, task=task, peers=_SMALL)
+        yield Case(f"function-{size}", data, _A9A.params, task="function", peers=_SMALL)
         yield Case(f"smo-{size}", data, {"kernel": "linear", "C": 0.05}, task="smo", peers=_SMALL)
+    for size, data in (("small", _HEART.data), ("large", _A9A.data)):
+        yield Case(f"command-{size}", data, _A9A.params, task="command", peers=("svm-train",))
 
 
 def _quick() -> Iterator[Case]:
@@ -188,9 +189,10 @@ CASES = [
     *_grouped(
         "accelerator",
         _ovr(_FASHION),
-        _clusters(
+        Case(
             "searchlight",
             Clusters(200, 1000, distance=12, test_rows=200),
+            _rbf(1, 1 / 30),
             task="searchlight",
             options={"count": 10_000, "columns": 30},
             peers=("scikit-learn",),

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import shutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ class Contestant:
     jobs: int | None = None  # `n_jobs` for scikit-learn's wrappers round it
     models: tuple[str, ...] = _ALL_MODELS
     device: str = "cpu"
+    program: str | None = None  # a command that trains in place of the library
 
     @property
     def is_ours(self) -> bool:
@@ -30,6 +32,8 @@ class Contestant:
     def can_run(self, case: Case, device: str) -> bool:
         """Whether it is installed, has the case's model, and needs no other accelerator."""
         is_installed = importlib.util.find_spec(self.module.partition(".")[0]) is not None
+        if self.program:
+            is_installed = shutil.which(self.program) is not None
         return is_installed and case.model in self.models and self.device in ("cpu", device)
 
     def estimator(self, case: Case) -> Any:
@@ -61,6 +65,7 @@ PEERS = {
     peer.name: peer
     for peer in (
         Contestant("scikit-learn", "sklearn.svm", jobs=2),
+        Contestant("svm-train", "sklearn.svm", models=("SVC",), program="svm-train"),
         Contestant("intelex float64", "sklearnex.svm", models=_ALL_MODELS[:4]),
         Contestant("intelex", "sklearnex.svm", "float32", models=_ALL_MODELS[:4]),
         Contestant("intelex 2 jobs", "sklearnex.svm", "float32", 2, _ALL_MODELS[:4]),

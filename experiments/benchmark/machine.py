@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from joblib import cpu_count
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info  # type: ignore[import-untyped]
 
 import jaxsmo
 
@@ -27,13 +27,13 @@ _CPU_TILES, _ACCELERATOR_TILES = ((256, 2048), (1024, 2048)), ((8192, 8192), (16
 _TILES_PER_CALL = 16
 
 
-def _fastest(call: Callable[[], Any], threads: int = 1) -> float:
+def _fastest(call: Callable[[], Array], threads: int = 1) -> float:
     """Return the least seconds that a call takes, with `threads` of them made at once."""
     times = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
             start = time.perf_counter()
-            list(pool.map(lambda _: jax.block_until_ready(call()), range(threads)))
+            list(pool.map(lambda _: call().block_until_ready(), range(threads)))
             times.append(time.perf_counter() - start)
     return min(times) / threads
 

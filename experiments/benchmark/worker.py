@@ -10,11 +10,11 @@ from typing import Any
 
 from scipy import sparse
 
-from experiments.benchmark import tasks
+from experiments.benchmark import interfaces, tasks
 from experiments.benchmark.cases import Case
 from experiments.benchmark.contestants import Contestant
 
-# For each name of `Case.task`: what jaxsmo runs, and what a peer runs.
+# For each name of `Case.task`: what jaxsmo or a peer's program runs, and what other peers run.
 TASKS: dict[str, tuple[type[tasks.Fit], type[tasks.Fit]]] = {
     "fit": (tasks.Fit, tasks.Fit),
     "predict": (tasks.Predict, tasks.Predict),
@@ -23,6 +23,10 @@ TASKS: dict[str, tuple[type[tasks.Fit], type[tasks.Fit]]] = {
     "permutation": (tasks.Permutation, tasks.Permutation),
     "refits": (tasks.Refits, tasks.Refits),
     "sizes": (tasks.Sizes, tasks.Sizes),
+    "smo": (interfaces.Textbook, tasks.Fit),
+    "function": (interfaces.Function, tasks.Fit),
+    "searchlight": (interfaces.Searchlight, interfaces.Searchlight),
+    "command": (interfaces.Command, tasks.Fit),
 }
 
 
@@ -54,7 +58,7 @@ class Worker:
             import jax.monitoring
 
             jax.monitoring.register_event_time_span_listener(self._listen)
-        task = TASKS[case.task][not contestant.is_ours]
+        task = TASKS[case.task][not (contestant.is_ours or contestant.program)]
         self.task = task(case, contestant, case.data.load(folder, seed))
 
     def _time(self) -> float:

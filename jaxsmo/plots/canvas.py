@@ -39,12 +39,17 @@ def dot_area(count: int) -> float:
     return float(np.clip(4000 / count, 4, 22))
 
 
+def dots(ax: "Axes", points: Floats, area: float, label: str | None, **style: Any) -> None:
+    """Draw (k, 2) points with markers of this `area`."""
+    style = {"linewidths": 0, "zorder": 2} | style
+    ax.scatter(points[:, 0], points[:, 1], area, label=label, **style)
+
+
 def ring(ax: "Axes", points: Floats, area: float) -> None:
     """Ring (k, 2) support vectors, round dots of this `area`."""
     if len(points):
         style: dict[str, Any] = {"facecolors": "none", "edgecolors": INK, "zorder": 3}
-        width = area**0.5 / 6
-        ax.scatter(*points.T, s=3.2 * area, linewidths=width, label="support vector", **style)
+        dots(ax, points, 3.2 * area, "support vector", linewidths=area**0.5 / 6, **style)
 
 
 def finish(ax: "Axes", notes: list[str]) -> "Axes":

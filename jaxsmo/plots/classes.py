@@ -42,7 +42,7 @@ class _Grid(NamedTuple):
     def trace(self, ax: "Axes", values: Floats, level: float, style: dict[str, Any]) -> None:
         """Draw the line where the points' `values` cross `level`, if they do."""
         if values.min() < level < values.max():
-            plural = {f"{name}s": [value] for name, value in style.items()}
+            plural: dict[str, Any] = {f"{name}s": [value] for name, value in style.items()}
             ax.contour(*self, values.reshape(_RESOLUTION, _RESOLUTION), [level], **plural)
 
 
@@ -130,11 +130,10 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: "Axes | None" = None) -
         points = _by_components(ax, scene, colours)
         wrong = points[_codes(scene.svm, scene.predicted) != codes]
         if len(wrong):
-            ax.scatter(*wrong.T, s=2 * area, c="k", marker="x", label="misclassified", zorder=4)
+            canvas.dots(ax, wrong, 4 * area, "misclassified", color="k", marker="X", zorder=4)
     for code in np.unique(codes):
         name = f"class {canvas.literal(classes[code])}" if len(classes) <= _MOST_NAMED else None
-        rows = points[codes == code]
-        ax.scatter(*rows.T, s=area, color=colours[code], linewidths=0, label=name, zorder=2)
+        canvas.dots(ax, points[codes == code], area, name, color=colours[code])
     canvas.ring(ax, scene.support_points(points, is_plane=plane is not None), area)
     return canvas.finish(ax, scene.notes)
 
@@ -164,7 +163,6 @@ def one_class_contour(model: Any, X: Any, *, ax: "Axes | None" = None) -> "Axes"
         points = _by_score(ax, scene)
     area = canvas.dot_area(len(points))
     for sign, name, colour in ((1, "inlier", "tab:blue"), (-1, "outlier", "tab:red")):
-        rows = points[scene.predicted == sign]
-        ax.scatter(*rows.T, s=area, color=colour, linewidths=0, label=name, zorder=2)
+        canvas.dots(ax, points[scene.predicted == sign], area, name, color=colour)
     canvas.ring(ax, scene.support_points(points, is_plane=plane is not None), area)
     return canvas.finish(ax, scene.notes)

@@ -53,7 +53,7 @@ def regression_tube(model: Any, X: Any, y: Any, *, ax: "Axes | None" = None) -> 
         style: dict[str, Any] = {"color": "tab:orange", "alpha": 0.3, "linewidth": 0}
         ax.fill_between(across, curve - width, curve + width, label=f"tube ±{width:.3g}", **style)
     points, area = np.stack([places, targets[scene.shown]], 1), canvas.dot_area(len(places))
-    ax.scatter(*points.T, s=area, color="tab:blue", linewidths=0, label="row", zorder=2)
+    canvas.dots(ax, points, area, "row", color="tab:blue")
     canvas.ring(ax, scene.support_points(points), area)
     target = canvas.literal(getattr(y, "name", None) or "target")
     ax.set(xlabel=name, ylabel=target, xlim=(across[0], across[-1]))

@@ -91,7 +91,7 @@ def search_heatmap(search: Any, *, ax: "Axes | None" = None) -> "Axes":
     if max(scores.shape) <= _MOST_NUMBERED:
         for (i, j), score in np.ndenumerate(scores):
             if np.isfinite(score):
-                colour = "black" if image.norm(score) > 0.6 else "white"
+                colour = "black" if score > low + 0.6 * (np.nanmax(scores) - low) else "white"
                 ax.text(j, i, f"{score:#.3g}", ha="center", va="center", color=colour, size=8)
     best = int(getattr(search, "best_index_", np.nanargmax(means)))
     corners = np.array([[-1, 1, 1, -1, -1], [-1, -1, 1, 1, -1]]) / 2 + [[column[best]], [row[best]]]

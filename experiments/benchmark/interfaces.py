@@ -1,0 +1,159 @@
+"""Tasks for jaxsmo's other ways to train: the textbook call, pure functions, the command line."""
+
+import os
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.datasets import dump_svmlight_file
+from sklearn.metrics import pairwise_kernels
+from sklearn.utils.parallel import Parallel, delayed
+
+import jaxsmo
+from experiments.benchmark.cases import TOL
+from experiments.benchmark.check import true_gap
+from experiments.benchmark.tasks import Unfloored
+
+# Of a searchlight's models, about this many are checked and scored.
+_JUDGED = 200
+
+
+class _Bare(Unfloored):
+    """A task whose `result` is no estimator, but signed multipliers and an intercept."""
+
+    result: tuple[Any, Any]
+
+    def prepare(self) -> None:
+        self.signs, self.test_signs = (
+            np.where(y == self.y.max(), 1.0, -1.0) for y in (self.y, self.data.y_test)
+        )
+
+    def _solutions(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Yield the columns, multipliers and intercept of each model to judge."""
+        yield slice(None), *self.result
+
+    def score(self) -> float:
+        kernel, gamma, accuracies = self.template.kernel, self.template.gamma, []
+        for columns, beta, intercept in self._solutions():
+            rows = self.X_test[:, columns], self.X[beta != 0][:, columns]
+            values = pairwise_kernels(*rows, kernel, filter_params=True, gamma=gamma)
+            accuracies.append(np.mean((values @ beta[beta != 0] + intercept) * self.test_signs > 0))
+        return float(np.mean(accuracies))
+
+    def gap(self) -> tuple[float, bool]:
+        gaps = []
+        for columns, beta, _ in self._solutions():
+            model = SimpleNamespace(
+                get_params=self.template.get_params,
+                classes_=np.array([-1, 1]),
+                support_=np.flatnonzero(beta),
+                dual_coef_=beta[None, beta != 0],
+            )
+            gaps.append(true_gap(model, self.X[:, columns], self.signs))
+        return max(gaps)
+
+
+class Textbook(_Bare):
+    """`jaxsmo.smo`, with the linear kernel."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.smo = jaxsmo.smo
+
+    def run(self) -> None:
+        alpha, intercept = self.smo(self.X, self.signs, self.template.C, TOL)
+        self.result = alpha * self.signs, intercept
+
+
+class Function(_Bare):
+    """`jaxsmo.fit_svc`, in JAX's default of float32."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.fit_svc, self.kernel = jaxsmo.fit_svc, jaxsmo.kernels.RBF(self.template.gamma)
+        self.call: Any = self._fit
+        self.argument = self.X
+
+    def _fit(self, X: Any) -> tuple[Any, Any]:
+        fit = self.fit_svc(X, self.signs, self.template.C, self.kernel, tol=TOL)
+        return fit.coefficients, fit.intercept
+
+    def run(self) -> None:
+        import jax
+
+        with jax.default_device(self.contestant.device):
+            self.result = jax.device_get(self.call(self.argument))
+
+
+def _fit_peer(model: Any, X: Any, signs: Any) -> tuple[Any, Any]:
+    model, beta = clone(model).fit(X, signs), np.zeros(len(signs))
+    beta[model.support_] = model.dual_coef_[0]
+    return beta, model.intercept_[0]
+
+
+class Searchlight(Function):
+    """Many small fits, each on its own columns: `jaxsmo.chunked`, or a peer's loop."""
+
+    def prepare(self) -> None:
+        if self.contestant.is_ours:
+            super().prepare()
+            self.call = jaxsmo.chunked(self._fit)
+        else:
+            _Bare.prepare(self)
+        draws = np.random.default_rng(0).random((self.case.options["count"], self.X.shape[1]))
+        self.columns = draws.argsort(1)[:, : self.case.options["columns"]]
+        self.argument = np.stack([self.X[:, columns] for columns in self.columns])
+
+    def run(self) -> None:
+        if self.contestant.is_ours:
+            super().run()
+        else:
+            calls = (delayed(_fit_peer)(self.template, X, self.signs) for X in self.argument)
+            betas, intercepts = zip(*Parallel(self.contestant.jobs)(calls), strict=True)
+            self.result = np.array(betas), np.array(intercepts)
+
+    def _solutions(self) -> Iterator[tuple[Any, Any, Any]]:
+        step = len(self.columns) // _JUDGED or 1
+        return zip(*(part[::step] for part in (self.columns, *self.result)), strict=True)
+
+    def gap(self) -> tuple[float, bool]:
+        return super().gap()[0], len(self.columns) < 2 * _JUDGED
+
+
+class Command(Unfloored):
+    """A whole `jaxsmo train` or `svm-train` process, from LIBSVM text to a model file.
+
+    The first call finds the compilation cache empty, and the warm ones find it full.
+    """
+
+    is_a_process = True
+
+    def prepare(self) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        folder, model = Path(self._scratch.name), self.template
+        dump_svmlight_file(self.X, self.y, str(folder / "rows"), zero_based=False)
+        if self.contestant.is_ours:
+            script = Path(sysconfig.get_path("scripts"), "jaxsmo")
+            program = [script, "train", "--device", self.contestant.device]
+        else:
+            program = [self.contestant.program, "-m", model.cache_size]
+        self.output = folder / "model"
+        settings = ["-q", "-c", model.C, "-g", model.gamma, "-e", TOL]
+        self.command = [str(word) for word in (*program, *settings, folder / "rows", self.output)]
+        self.environment = os.environ | {
+            "JAX_ENABLE_COMPILATION_CACHE": "true",
+            "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
+        }
+
+    def run(self) -> None:
+        subprocess.run(self.command, env=self.environment, check=True)
+
+    def score(self) -> float:
+        self.model = jaxsmo.load(self.output)
+        return super().score()
