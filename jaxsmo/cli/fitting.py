@@ -56,8 +56,13 @@ def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
 
 
 def _as_classes(y: np.ndarray, path: str) -> np.ndarray:
+    if (y == y.flat[0]).all():
+        raise ValueError(
+            f"{path}: every row has the label {words.listed([y.flat[0]])}. If another column holds "
+            "the label, name it with --label; for rows of one kind, give --type one-class."
+        )
     if y.dtype.kind != "f":
-        return y.astype(str) if y.dtype == object else y
+        return y
     if (y % 1).any():
         raise ValueError(
             f"{path}: labels such as {words.plain(y[y % 1 != 0][0])} are not classes. For "

@@ -3,7 +3,7 @@
 import os
 
 from jaxsmo.files.model import format_of
-from jaxsmo.files.writing import check_writable
+from jaxsmo.writing import check_writable
 
 
 def check_output(path: str, *others: str | None) -> None:

@@ -12,7 +12,7 @@ from sklearn.base import is_classifier
 from jaxsmo.cli import inputs, paths, report
 from jaxsmo.cli.quality import Tally
 from jaxsmo.files import data, widths, words
-from jaxsmo.files.writing import atomic
+from jaxsmo.writing import atomic
 from jaxsmo.models.multiclass import class_pairs
 
 # A spreadsheet runs a cell that starts so, unless it is just a number.
@@ -31,7 +31,7 @@ def cell(value: Any) -> str:
 
 
 def _header(svm: Any, results: Results) -> list[str]:
-    count = results["predictions"][0].size
+    count = results["predictions"][:1].size
     titles = ["label"] if count == 1 else [f"label {number + 1}" for number in range(count)]
     classes = [words.plain(label) for label in getattr(svm, "classes_", ())]
     if "scores" in results:
@@ -81,7 +81,7 @@ def run(options: Namespace) -> None:
     model, svm = inputs.model_to_use(options)
     if options.scores and not hasattr(svm, "decision_function"):
         raise ValueError("A regression's predictions are its scores. Leave out --scores.")
-    if options.probabilities and not (is_classifier(svm) and svm.probA_.size):
+    if options.probabilities and not (hasattr(svm, "predict_proba") and svm.probA_.size):
         raise ValueError(f"{options.model} has no probabilities. Train a classifier with -b 1.")
     tally, extras = Tally(svm), dict[str, list[Any]]()
     pieces = _results(model, svm, tally, options)

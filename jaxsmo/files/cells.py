@@ -13,7 +13,7 @@ from jaxsmo.arrays import Floats
 _MISSING = frozenset(("", "?", "na", "n/a", "#n/a", "nan", "null"))
 # What someone meant as a number, readable or not: 1e-3, (2.5), $1,200, 40 %, 3.5kg, 12 cm.
 _NUMBER_LIKE = re.compile(
-    r"[-+−(]?[$€£¥]?\s?[-−]?(?=[.,]?\d)[\d.,'\s]+(e[-+]?\d+)?"
+    r"[-+(]?[$€£¥]?\s?-?(?=[.,]?\d)[\d.,'\s]+(e[-+]?\d+)?"
     r"([-)%$€£]|(?<=\s)[^\d\s]{1,5}|(?<=[.,]\d)\D{1,5}|(?<=[.,]\d\d)\D{1,5})?|[-+]?inf(inity)?",
     re.IGNORECASE,
 )
@@ -23,7 +23,12 @@ _GROUPED = {
     for mark, other in (".,", ",.")
 }
 # 1,234 and 1.234 are a little over one in some countries, and over a thousand in others.
-_TWO_READINGS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_TWO_READINGS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_SIGNS = str.maketrans("−－＋．，", "--+.,")
+
+
+def _plainly(cell: str) -> str:
+    return cell.strip().translate(_SIGNS)
 
 
 def is_missing(cell: str) -> bool:
@@ -31,7 +36,7 @@ def is_missing(cell: str) -> bool:
 
 
 def is_number_like(cell: str) -> bool:
-    return bool(_NUMBER_LIKE.fullmatch(cell.strip()))
+    return bool(_NUMBER_LIKE.fullmatch(_plainly(cell)))
 
 
 def holds_numbers(column: Iterable[str]) -> bool:
@@ -45,7 +50,7 @@ def holds_numbers(column: Iterable[str]) -> bool:
 
 def number(cell: str, decimal: str) -> float:
     """Return the cell's value, or NaN."""
-    text, other = cell.strip().replace("−", "-"), "," if decimal == "." else "."
+    text, other = _plainly(cell), "," if decimal == "." else "."
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[{other}'\s]", "", text)
     try:
@@ -60,11 +65,11 @@ def numbers(column: np.ndarray, decimal: str) -> Floats:
         with suppress(ValueError):
             return column.astype(np.float64)
     codes, distinct = pd.factorize(column)
-    return np.take([number(cell, decimal) for cell in distinct], codes)
+    return np.asarray(np.take([number(cell, decimal) for cell in distinct], codes))
 
 
 def has_two_readings(cell: str) -> bool:
-    return bool(_TWO_READINGS.fullmatch(cell.strip()))
+    return bool(_TWO_READINGS.fullmatch(_plainly(cell)))
 
 
 def decimal_mark(sample: Iterable[str]) -> str | None:

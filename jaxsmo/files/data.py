@@ -20,7 +20,7 @@ from jaxsmo.arrays import is_sparse
 from jaxsmo.files import archive, dialect, libsvm_text, roles, steps, table, words
 from jaxsmo.files.model import format_of
 from jaxsmo.files.reading import Layout, Lines, Piece, Reading
-from jaxsmo.files.writing import FilePath
+from jaxsmo.writing import FilePath
 
 # Characters of text, or values of an array, in one piece: enough to keep the device busy.
 PIECE = 1 << 22
@@ -29,18 +29,22 @@ LONGEST_LINE = 1 << 26
 _TABLE_ONLY = ("ignore", "categorical", "delimiter", "decimal")
 
 
+def _check(part: Lines) -> Lines:
+    for number, line in enumerate(part.lines, part.first):
+        if len(line) >= LONGEST_LINE:
+            raise ValueError(f"line {number} is past the limit of {LONGEST_LINE:,} characters")
+        if "\0" in line:
+            raise ValueError(f"line {number} holds a NUL. Save it as UTF-8, or give --encoding")
+    return part
+
+
 def _parts(text: io.TextIOWrapper) -> Iterator[Lines]:
     first = 1
-    while block := text.read(PIECE):
-        end = text.readline(LONGEST_LINE)
-        lines = io.StringIO(block + end).readlines()
-        if len(end) == LONGEST_LINE:
-            raise ValueError(f"line {first + len(lines) - 1} is over {LONGEST_LINE >> 20} MiB long")
-        if "\0" in block or "\0" in end:
-            line = first + next(number for number, line in enumerate(lines) if "\0" in line)
-            raise ValueError(f"line {line} holds a NUL. Save it as UTF-8 text, or give --encoding")
-        yield Lines(first, lines)
-        first += len(lines)
+    with text:
+        while block := text.read(PIECE):
+            lines = io.StringIO(block + text.readline(LONGEST_LINE)).readlines()
+            yield _check(Lines(first, lines))
+            first += len(lines)
 
 
 def _identify(stream: io.BufferedReader, reading: Reading) -> tuple[str, Any]:
@@ -139,8 +143,10 @@ def _libsvm_for_training(parts: Iterator[Lines], reading: Reading) -> tuple[Piec
             raise ValueError(
                 "the rows of a precomputed kernel must be in order: 0:1, 0:2, and so on"
             )
-        X = steps.resized(X[:, 1:], max(X.shape[1] - 1, X.shape[0]))
-        return Piece(X.toarray(), y), {"index_base": 1}
+        if X.shape[1] - 1 != X.shape[0]:
+            size = f"{X.shape[0]:,} rows of {X.shape[1] - 1:,} values"
+            raise ValueError(f"a precomputed kernel must be square, and this has {size}")
+        return Piece(X[:, 1:].toarray(), y), {"index_base": 1}
     if reading.index_base is not None:
         if reading.index_base > base:
             raise ValueError("it uses the index 0, against --index-base 1")

@@ -34,7 +34,7 @@ class Dialect(NamedTuple):
 
 def filled(part: Lines, delimiter: str) -> tuple[list[int], list[str]]:
     """Return the numbers and the text of the lines that are not blank rows."""
-    blank = re.compile(rf'(\s|{re.escape(delimiter)}|"")*')
+    blank = re.compile(rf'(?:[\s{re.escape(delimiter)}]|"")*+')
     kept = [(n, line) for n, line in enumerate(part.lines, part.first) if not blank.fullmatch(line)]
     lines = [" ".join(line.split()) + "\n" if delimiter == " " else line for _, line in kept]
     return [number for number, _ in kept], lines
@@ -66,7 +66,7 @@ def _delimiter(part: Lines) -> str:
     def agreement(delimiter: str) -> float:
         rows = _rows(part, delimiter)[0]
         divided = [row for row in rows if len(row.cells) > 1]
-        return _usual_width(divided)[0] / len(rows) if 2 * len(divided) >= len(rows) > 0 else 0
+        return _usual_width(divided)[0] / len(rows) if 2 * len(divided) > len(rows) else 0
 
     best = max(_DELIMITERS, key=agreement)
     return best if agreement(best) else " "

@@ -19,7 +19,7 @@ _ROW = re.compile(r"\s*([^\s:]+\s+)?(qid:\d+\s+)?\d+:([^\s:]*\s+\d+:|[^\s,;:]+\s
 
 def is_libsvm(lines: Sequence[str]) -> bool:
     """Tell whether most of the lines that could hold a pair are LIBSVM rows."""
-    telling = [line for line in lines if not re.fullmatch(r"\s*([-+.\w]*|#.*)\s*", line)]
+    telling = [line for line in lines if not re.fullmatch(r"[-+.\w]*|#.*", line.strip())]
     return 2 * sum(bool(_ROW.match(line)) for line in telling) >= max(len(telling), 1)
 
 

@@ -14,7 +14,7 @@ from sklearn.pipeline import Pipeline
 
 from jaxsmo import __version__
 from jaxsmo.files import archive, libsvm_model, state, values
-from jaxsmo.files.writing import FilePath, atomic
+from jaxsmo.writing import FilePath, atomic
 
 FORMAT, VERSION = "jaxsmo model", 1
 # Parsed JSON takes many times its size in memory.

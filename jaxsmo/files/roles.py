@@ -39,7 +39,8 @@ class Roles:
             return None
         if self.label in self.text:
             return block.text(self.label, self.text[self.label], self._remedy(self.label))
-        return block.numeric_labels(self.label, "" if are_numbers else self._remedy(self.label))
+        other = ". If another column holds the label, name it with --label"
+        return block.numeric_labels(self.label, other if are_numbers else self._remedy(self.label))
 
     def read(self, block: Block, reading: Reading) -> Piece:
         for place in self.unused:
@@ -109,12 +110,12 @@ def for_training(block: Block, reading: Reading) -> Roles:
     text: dict[int, Collection[str] | None] = {
         place: () for place in features if not block.holds_numbers(place)
     }
+    text |= {_place(block, "--categorical", name): None for name in reading.categorical or ()}
     for place in features:
-        if block.is_missing(place):
+        if text.get(place, ()) is not None and block.is_missing(place):
             block.fail(
                 0, place, f"the column has no values. Leave it out with --ignore {place + 1}"
             )
-    text |= {_place(block, "--categorical", name): None for name in reading.categorical or ()}
     if label is not None:
         features.remove(label)
         if reading.labels_are == "numbers":
@@ -176,14 +177,13 @@ def for_model(block: Block, reading: Reading, model: Any) -> Roles:
             label = int(place)
         elif not layout and len(others := set(columns) - set(features)) == 1:
             label = columns[-1] if columns[-1] in others else None
-    elif chosen is not None or reading.no_label:
-        features, label = [place for place in columns if place != chosen], None
-        if len(features) != count:
-            raise ValueError(
-                f"it has {len(features)} columns of features, and the model has {count}"
-            )
+    elif chosen in columns and len(columns) == count + 1:
+        features = [place for place in columns if place != chosen]
     else:
         features, label = _by_position(columns, count, layout)
+        if (reading.no_label or chosen is not None) and chosen != label:
+            found = "no label" if label is None else f"the label in column {label + 1}"
+            raise ValueError(f"with {len(columns)} columns, the model expects {found}")
     label = None if reading.no_label else label if chosen is None else chosen
     text: dict[int, Collection[str] | None] = {features[p]: set(c) for p, c in categories.items()}
     if label is not None:

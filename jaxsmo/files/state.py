@@ -109,8 +109,10 @@ def build_step(record: Record) -> Any:
     step = _restore(kind, record.parameters, record.fitted)
     for name in per_column:
         # A column that the fit saw only NaN in has NaN statistics, so only the shape is checked.
-        if (values := getattr(step, name)) is not None:
+        if (values := getattr(step, name)) is not None or kind is Scaler:
             _require(values.shape == (step.n_features_in_,) and values.dtype.kind == "f", name)
+    if kind is Scaler:
+        _require(step.method in ("range", "standard"), "method")
     if kind is Columns:
         for place, categories in step.categories_.items():
             _require(place in range(step.n_features_in_) and len(categories), "categories_")
@@ -170,6 +172,9 @@ def build_svm(record: Record) -> Any:
         rows, outputs = _check_classes(model, count)
     _check(model.dual_coef_, (rows, count), "dual_coef_")
     _check(model.intercept_, (outputs,), "intercept_")
+    if "shape_fit_" in fitted:  # only a model from svm-train has no record of its fit
+        _require(type(model.shape_fit_[0]) is int, "shape_fit_")
+        _require(model.objective_.shape == (outputs,), "objective_")
     model._assemble(kernel, vectors, model.dual_coef_, model.intercept_)
     if isinstance(kernel, Linear):
         # Centring needs weights that sum to zero. A LIBSVM model reduced to its w has none such.

@@ -17,8 +17,10 @@ from jaxsmo.gram.sparse import centred
 
 # Scaling keeps two numbers for every column, used or not.
 MOST_SCALED_COLUMNS = 1 << 25
-# Rows with a smaller share of non-zeros are kept sparse.
-DENSE_SHARE = 0.25
+# Rows with a smaller share of non-zeros are kept sparse. From here on an array is about as small.
+_DENSE_SHARE = 0.5
+# One-hot columns keep a table dense while they make it no more than this many times as wide.
+_MOST_WIDENING = 8
 
 
 def split(model: Any) -> tuple[list[Any], Any]:
@@ -39,7 +41,7 @@ def resized(X: Matrix, width: int) -> sparse.csr_array:
 
 def compact(X: Matrix) -> Matrix:
     """Return sparse rows as an array, unless they are mostly zeros."""
-    return X.toarray() if X.nnz >= DENSE_SHARE * X.shape[0] * X.shape[1] else X
+    return X.toarray() if X.nnz >= _DENSE_SHARE * X.shape[0] * X.shape[1] else X
 
 
 class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -96,7 +98,7 @@ class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         coded = [self._one_hot(table.iloc[:, place], place) for place in self.categories_]
         rows = sparse.hstack([sparse.csr_array(numbers), *coded], format="csr")
         # The form follows the columns and not the values, so that every piece of a file agrees.
-        return rows.toarray() if table.shape[1] >= DENSE_SHARE * rows.shape[1] else rows
+        return rows.toarray() if rows.shape[1] <= _MOST_WIDENING * table.shape[1] else rows
 
 
 class Scaler(TransformerMixin, BaseEstimator):  # type: ignore[misc]

@@ -1,9 +1,11 @@
 """Delimited text as cells that know their line and column."""
 
+import csv
 import io
 import itertools
 import re
 import warnings
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NoReturn
@@ -22,8 +24,8 @@ _MARKED_CELLS = 2000
 _EXACT = 2**53
 
 
-class _OpenQuoteError(ValueError):
-    pass
+class _OpenQuoteError(Exception):
+    """Its argument is the line of a row that goes on past the end of the text."""
 
 
 class Block:
@@ -55,16 +57,23 @@ class Block:
                 low_memory=False,
             )
         except pd.errors.ParserError as error:
+            # pandas counts rows, of which one may take several lines.
             if long := re.search(r"in line (\d+), saw (\d+)", str(error)):
-                raise ValueError(
-                    f"line {numbers[int(long[1]) - 2]} has {long[2]} fields, and the table has "
-                    f"{self.dialect.width} columns"
-                ) from None
+                line = numbers[self._start_of(int(long[1]) - 2, lines)]
+                width = self.dialect.width
+                fault = f"line {line} has {long[2]} fields, and the table has {width} columns"
+                raise ValueError(fault) from None
             if unclosed := re.search(r"EOF inside string starting at row (\d+)", str(error)):
-                line = numbers[int(unclosed[1]) - 1]
-                raise _OpenQuoteError(f"line {line}: a quote is never closed") from None
+                line = numbers[self._start_of(int(unclosed[1]) - 1, lines)]
+                raise _OpenQuoteError(line) from None
             raise
         return np.asarray(frame.to_numpy()[1:])
+
+    def _start_of(self, row: int, lines: list[str]) -> int:
+        reader = csv.reader(lines, delimiter=self.dialect.delimiter, skipinitialspace=True)
+        with suppress(csv.Error):  # a vast field, whose line is then the one to name
+            deque(itertools.islice(reader, row), maxlen=0)
+        return min(reader.line_num, len(lines) - 1)
 
     def _count_inner_line_breaks(self) -> None:
         rows = ["".join(row) for row in self.cells]
@@ -158,12 +167,22 @@ class Block:
 
 def blocks(parts: Iterator[Lines], dialect: Dialect, decimal: str | None) -> Iterator[Block]:
     """Parse the parts of a file. A decimal mark that one block settles holds for the rest."""
+    rest = Lines(0, [])  # a row whose quoted value goes on in the next part
     for part in parts:
+        lines = Lines(part.first - len(rest.lines), rest.lines + part.lines)
         try:
-            block = Block(part, dialect, decimal)
-        except _OpenQuoteError:  # a quoted value may go on in the next part
-            more = next(parts, Lines(0, [])).lines
-            block = Block(Lines(part.first, part.lines + more), dialect, decimal)
+            block, rest = Block(lines, dialect, decimal), Lines(0, [])
+        except _OpenQuoteError as error:
+            (line,) = error.args
+            if line == rest.first:
+                break
+            whole, rest = (
+                lines.lines[: line - lines.first],
+                Lines(line, lines.lines[line - lines.first :]),
+            )
+            block = Block(Lines(lines.first, whole), dialect, decimal)
         if len(block.cells):
             yield block
             decimal = block.decimal
+    if rest.lines:
+        raise ValueError(f"line {rest.first}: a quote is never closed")

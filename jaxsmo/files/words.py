@@ -10,6 +10,8 @@ import numpy as np
 
 from jaxsmo.arrays import Indices
 
+_INCIDENTAL = re.compile(r"[\s_]|(?<=[^\W\d])(-(?=[^\W\d])|\.$)")
+
 
 def plain(value: Any) -> str:
     """Write a value with no loss, and a whole number without a point."""
@@ -23,10 +25,8 @@ def tidy(value: Any) -> str:
 
 
 def loosely(text: str) -> str:
-    """Return what is left of a name when its case and the way its words are joined do not count."""
-    return re.sub(
-        r"[\s_]|(?<=[^\W\d])-(?=[^\W\d])", "", unicodedata.normalize("NFKC", text).lower()
-    )
+    """Return a name without its case, the joints between its words, or a full stop after it."""
+    return _INCIDENTAL.sub("", unicodedata.normalize("NFKC", text).lower())
 
 
 def find(wanted: Iterable[Any], among: Sequence[Any]) -> Indices:
