@@ -197,7 +197,7 @@ CASES = [
             options={"count": 10_000, "columns": 30},
             peers=("scikit-learn",),
         ),
-        _clusters("million", Clusters(1_000_000, 50, distance=4.2)),
+        _clusters("million", Clusters(1_000_000, 50)),
     ),
     *_grouped("quick", *_quick()),
 ]

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-import sysconfig
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -139,8 +139,7 @@ class Command(Unfloored):
         folder, model = Path(self._scratch.name), self.template
         dump_svmlight_file(self.X, self.y, str(folder / "rows"), zero_based=False)
         if self.contestant.is_ours:
-            script = Path(sysconfig.get_path("scripts"), "jaxsmo")
-            program = [script, "train", "--device", self.contestant.device]
+            program = [sys.executable, "-m", "jaxsmo", "train", "--device", self.contestant.device]
         else:
             program = [self.contestant.program, "-m", model.cache_size]
         self.output = folder / "model"

@@ -12,6 +12,10 @@ from typing import Any
 
 # Seconds that a worker gets to end its own helpers before all are stopped.
 _GRACE = 5.0
+_ENVIRONMENT = {
+    "JAX_ENABLE_COMPILATION_CACHE": "false",  # a first fit has to compile
+    "PYTHONWARNINGS": "ignore:resource_tracker",  # joblib tidies up aloud after a cut-off
+}
 
 
 class CutOff(Exception):
@@ -35,8 +39,7 @@ class Remote:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "experiments.benchmark.worker", str(theirs.fileno())],
                 cwd=Path(__file__).parents[2],
-                # A first fit has to compile.
-                env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"},
+                env=os.environ | _ENVIRONMENT,
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )

@@ -95,7 +95,7 @@ def rows(records: list[Record]) -> list[dict[str, Any]]:
                 "time": _duration(entry.get("seconds")),
                 "fastest peer": peer and peer[0],
                 "its time": peer and _duration(peer[1]),
-                "ratio": speed_up and f"{speed_up:.2f}",
+                "ratio": speed_up and format(speed_up, ".2f" if speed_up > 0.1 else ".2g"),
                 "time / floor": entry.get("floor") and f"{entry['seconds'] / entry['floor']:.1f}",
                 "first call": _duration(entry.get("first")),
                 "peak MB": entry.get("peak_mb") and round(entry["peak_mb"]),
@@ -137,7 +137,9 @@ def chart(records: list[Record]) -> "Figure":
     ax.barh(range(len(raced)), [found - 1 for found in ratios], left=1, color=colours)
     for place, (record, found) in enumerate(zip(raced, ratios, strict=True)):
         peer, _ = fastest_peer(record) or ("", 0)
-        text = "does not count" if fault(record) else f"{found:.1f}x {peer}"
+        text = (
+            "does not count" if fault(record) else f"{report.cell(float(f'{found:.2g}'))}x {peer}"
+        )
         ax.text(max(found, 1) * 1.04, place, text, va="center", size=8)
     ax.axvline(1, color="0.15", linewidth=1)
     low, high = min([1, *ratios]) / 1.2, max([1, *ratios])
