@@ -141,7 +141,7 @@ class Command(Unfloored):
         if self.contestant.is_ours:
             program = [sys.executable, "-m", "jaxsmo", "train", "--device", self.contestant.device]
         else:
-            program = [self.contestant.program, "-m", model.cache_size]
+            program = [str(self.contestant.program), "-m", model.cache_size]
         self.output = folder / "model"
         settings = ["-q", "-c", model.C, "-g", model.gamma, "-e", TOL]
         self.command = [str(word) for word in (*program, *settings, folder / "rows", self.output)]
