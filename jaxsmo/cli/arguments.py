@@ -142,6 +142,8 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     gamma = _typed(_gamma, "a number, scale or auto")
     add("-g", "--gamma", type=gamma, help="a number, scale (default), or auto for 1 / columns")
     add("-n", "--nu", type=float, help="of nu-svc, one-class and nu-svr (default: 0.5)")
+    add("--checkpoint", metavar="FILE", help="keep progress there, and resume from it")
+    add("--checkpoint-interval", type=float, metavar="SECONDS", help="between its writes")
     add("-v", "--folds", type=_at_least(2), metavar="N", help="cross-validate; MODEL is optional")
 
 

@@ -24,7 +24,7 @@ from jaxsmo.files.steps import Columns, Scaler
 _PARAMETERS = (
     *("kernel", "degree", "gamma", "coef0", "C", "nu", "epsilon", "probability", "multi_class"),
     *("tol", "cache_size", "shrinking", "solver", "selection", "max_iter", "max_time"),
-    *("device", "n_devices"),
+    *("device", "n_devices", "checkpoint_interval"),
 )
 
 
@@ -36,7 +36,7 @@ def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
     """Build the estimator from the options that were given, `but` for some."""
     svm = getattr(estimators, TYPES[options.type])()
     known = svm.get_params()
-    given = {name: value for name in _PARAMETERS if (value := getattr(options, name)) is not None}
+    given = {name: value for name in _PARAMETERS if (value := vars(options).get(name)) is not None}
     if options.weight and options.balanced:
         raise ValueError("--weight and --balanced contradict each other.")
     if options.weight or options.balanced:

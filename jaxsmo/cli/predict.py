@@ -12,8 +12,8 @@ from sklearn.base import is_classifier
 from jaxsmo.cli import inputs, paths, report
 from jaxsmo.cli.quality import Tally
 from jaxsmo.files import data, widths, words
-from jaxsmo.writing import atomic
 from jaxsmo.models.multiclass import class_pairs
+from jaxsmo.writing import atomic
 
 # A spreadsheet runs a cell that starts so, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+]?[0-9.]+(e[-+]?[0-9]+)?$)(\s*[-+=@＝＋－＠].|[\t\r])", re.DOTALL)
@@ -32,7 +32,7 @@ def cell(value: Any) -> str:
 
 def _header(svm: Any, results: Results) -> list[str]:
     count = results["predictions"][:1].size
-    titles = ["label"] if count == 1 else [f"label {number + 1}" for number in range(count)]
+    titles = ["label"] if count == 1 else [f"label {number}" for number in range(count)]
     classes = [words.plain(label) for label in getattr(svm, "classes_", ())]
     if "scores" in results:
         titles += ["score"] if results["scores"].ndim == 1 else _score_titles(svm, classes)

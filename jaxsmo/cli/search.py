@@ -36,7 +36,9 @@ def _default_axes(svm: Any, X: Any, target_unit: float) -> Axes:
     """Centre the axes on the sizes of the data, so that its units do not matter."""
     axes, is_linear = {}, svm.kernel == "linear"
     if hasattr(svm, "C"):
-        axes["C"] = _ladder(target_unit / 2, *((-3, 2) if is_linear else (0, 4)))
+        # Linear fits and regressions gain little from a large C, and are slow with one.
+        powers = (-3, 2) if is_linear else (0, 4) if is_classifier(svm) else (-1, 3)
+        axes["C"] = _ladder(target_unit / 2, *powers)
     else:
         axes["nu"] = _NUS
     if svm.kernel in ("rbf", "laplacian", "chi2", "poly", "sigmoid"):

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 import jaxsmo
-from jaxsmo.cli import fitting, info, report
+from jaxsmo.cli import fitting, info, paths, report
 from jaxsmo.cli.quality import Tally
 
 
@@ -20,10 +20,15 @@ def _cross_validate(job: fitting.Job, options: Namespace) -> dict[str, Any]:
 
 
 def run(options: Namespace) -> None:
+    if options.checkpoint is not None:
+        if options.model is None:
+            raise ValueError("--checkpoint is for the fit that MODEL gets, and not for the folds.")
+        paths.check_output(options.checkpoint, options.data, options.model)
     job = fitting.prepare(options, fitting.estimator(options))
     start, facts = time.perf_counter(), {"device": report.device_name(options.device)}
     scores = {} if options.folds is None else _cross_validate(job, options)
     if options.model is not None:
+        job.svm.checkpoint = options.checkpoint
         job.fit_and_save(job.scaled(), options)
         facts |= info.describe(job.model())
     # With -v the score is the result, which svm-train prints under -q too.

@@ -63,6 +63,7 @@ def svm_record(model: Any) -> Record:
             f"{type(model).__module__}.{name}.{hint}"
         )
     record = _record(model)
+    record.parameters.pop("checkpoint")  # a path of this machine
     record.fitted.update({k: vars(model)[own] for k, own in _PRIVATE.items() if own in vars(model)})
     record.fitted["kernel"] = "precomputed" if model.kernel_ is precomputed else model.kernel_
     record.fitted["dual_coef_"] = widths.dense(model.dual_coef_)
@@ -154,7 +155,8 @@ def build_svm(record: Record) -> Any:
     _require(record.kind in SVMS, "the last step")
     _check_layout(layout)
     home = widths if "index_base" in layout else svm
-    model = _restore(getattr(home, record.kind), record.parameters, fitted)
+    # A file must not choose where a later fit writes.
+    model = _restore(getattr(home, record.kind), record.parameters | {"checkpoint": None}, fitted)
     inputs.check_parameters(model)
     count, width = len(model.support_), model.n_features_in_
     _check(model.support_, (count,), "support_", "iu")

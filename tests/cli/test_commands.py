@@ -81,9 +81,9 @@ def test_omitted_options_are_the_estimators_defaults(run):
 
 def test_long_options_reach_the_estimator(run):
     line = "--multi-class ovr --solver pairwise --selection platt --device cpu --seed 3 --balanced"
-    assert run(f"train table.csv {line} model --label kind --scale").status == 0
+    assert run(f"train table.csv {line} model --label kind --scale --n-devices 1").status == 0
     expected = {"multi_class": "ovr", "solver": "pairwise", "selection": "platt", "device": "cpu"}
-    expected |= {"random_state": 3, "class_weight": "balanced"}
+    expected |= {"random_state": 3, "class_weight": "balanced", "n_devices": 1}
     assert jaxsmo.load("model")[-1].get_params().items() >= expected.items()
 
 
@@ -92,6 +92,15 @@ def test_progress_is_shown_on_a_terminal_only(run, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "gap=" in run("train classes model").err
     assert not jaxsmo.load("model").verbose
+
+
+@pytest.mark.filterwarnings("default::sklearn.exceptions.ConvergenceWarning")
+def test_an_unfinished_fit_resumes_from_its_checkpoint(run):
+    line = "train classes model --checkpoint progress --checkpoint-interval 0 --json"
+    assert not run(f"{line} --max-iter 20").facts["converged"]
+    assert os.path.exists("progress") and jaxsmo.load("model").checkpoint is None
+    assert run(line).facts["converged"] and not os.path.exists("progress")
+    assert jaxsmo.load("model").n_iter_ < jaxsmo.SVC().fit(X, Y).n_iter_
 
 
 def test_one_class(run):

@@ -129,6 +129,13 @@ def test_a_users_own_rule_is_left_out_with_a_warning(tmp_path):
     assert jaxsmo.load(tmp_path / "model").selection == "second_order"
 
 
+def test_a_checkpoints_path_is_not_kept(tmp_path):
+    model = SVC(checkpoint=tmp_path / "progress").fit(X, TWO)
+    jaxsmo.save(model, tmp_path / "model")
+    assert b"progress" not in (tmp_path / "model").read_bytes()
+    assert model.checkpoint and jaxsmo.load(tmp_path / "model").checkpoint is None
+
+
 def test_a_failed_write_keeps_the_old_file(fitted, tmp_path, monkeypatch):
     def run_out_of_space(*_, **__):
         raise OSError("No space left on device")
