@@ -21,15 +21,18 @@ from jaxsmo.backend import Backend, host_memory
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.progress import progress_bar
 from jaxsmo.gram.base import union
-from jaxsmo.gram.sources import AnyKernel, Source, precomputed
+from jaxsmo.gram.hosts import HostsMatrix, HostsSource
+from jaxsmo.gram.sources import AnyKernel, Source, precomputed, subset
 from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.models import outcome
 from jaxsmo.models.expansion import Expansion, Term
 from jaxsmo.qp.problem import DualProblem, make_feasible
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import batch
+from jaxsmo.solvers.checkpoint import Checkpoint
 from jaxsmo.solvers.pairwise import PairwiseSMO
 from jaxsmo.solvers.settings import Settings
+from jaxsmo.writing import FilePath
 
 # What a problem, its solution and the model keep for each variable.
 _BYTES_PER_VARIABLE = 64
@@ -65,6 +68,13 @@ def refuse_if_too_large(variables: int, problems: int) -> None:
         )
 
 
+def started_near(problem: DualProblem, beta: Floats) -> DualProblem:
+    """Move the start near `beta`, which may be a scaled solution of another problem."""
+    for bound in (problem.lower, problem.upper):  # undo the rounding of the scaling
+        beta = np.where(np.abs(beta - bound) <= 1e-12 * np.abs(beta), bound, beta)
+    return problem._replace(start=make_feasible(problem, beta))
+
+
 def as_sparse(matrix: Matrix) -> Matrix:
     """Return CSR of the class that scikit-learn is set to hand out."""
     is_array = get_config().get("sparse_interface") == "sparray"
@@ -88,6 +98,9 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
     warm_start: bool
     max_time: float | None
     device: str | None
+    n_devices: int
+    checkpoint: FilePath | None
+    checkpoint_interval: float
 
     def _store(self, arguments: dict[str, Any]) -> None:
         """Keep a constructor's arguments as they are, which is all that it may do."""
@@ -124,7 +137,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         inputs.check_parameters(self)
         settings = self._settings()
-        X = inputs.check_rows(self, X, reset=True)
+        X = inputs.check_rows(self, X, reset=True, may_stay=True)
         weight = inputs.check_weights(sample_weight, row_count(X))
         task = self._pose(y, weight)
         if self.warm_start and self.__sklearn_is_fitted__():
@@ -135,11 +148,13 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         rows = union([np.zeros(0, np.intp)] + [problem.sample for problem in task.problems])
         used = X
         if len(rows) < row_count(X):
-            used = X[np.ix_(rows, rows)] if kernel is precomputed else select(X, rows)
+            used = subset(X, rows, kernel)
             problems = [p._replace(sample=np.searchsorted(rows, p.sample)) for p in problems]
         source = self._source(kernel, used)
         with progress_bar(len(problems), self.verbose) as report:
-            solutions = self._solve(source, problems, replace(settings, report=report))
+            solutions = self._solve_with_checkpoint(
+                source, problems, replace(settings, report=report)
+            )
         count = len(task.problems)
         self._adopt(X, source, task, solutions[:count])
         if task.extras:
@@ -162,7 +177,10 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         )
 
     def _source(self, kernel: AnyKernel, X: Any) -> Source:
-        source = Source(kernel, X, Backend.named(self.device), may_shift=self._is_balanced)
+        kind = HostsSource if isinstance(X, HostsMatrix) else Source
+        source = kind(
+            kernel, X, Backend.named(self.device, self.n_devices), may_shift=self._is_balanced
+        )
         inputs.check_domain(kernel, X)
         inputs.check_symmetry(source)
         return source
@@ -177,6 +195,20 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         driver = PairwiseSMO(self.selection, seed=seed)
         return [driver.run(driver.start(source, p, settings)).solution for p in problems]
 
+    def _solve_with_checkpoint(
+        self, source: Source, problems: list[DualProblem], settings: Settings
+    ) -> list[Solution]:
+        if self.checkpoint is None:
+            return self._solve(source, problems, settings)
+        checkpoint = Checkpoint(self.checkpoint, self.checkpoint_interval, problems)
+        problems, is_done = checkpoint.resume(problems), False
+        try:
+            ends = self._solve(source, problems, replace(settings, note=checkpoint.note))
+            is_done = all(end.status not in (Status.MAX_STEPS, Status.MAX_TIME) for end in ends)
+            return ends
+        finally:
+            checkpoint.close(is_done=is_done)
+
     def _start_from_last_fit(self, task: Task, count: int) -> None:
         """Move each problem's start near the last solution. Any feasible start is a right one."""
         last = self._expansion.weights
@@ -189,9 +221,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             span = slice(*last.indptr[output : output + 2])
             beta = np.bincount(self.support_[last.indices[span]], last.data[span], count)
             beta = beta[problem.sample] * (shrink * self._scales[output])
-            for bound in (problem.lower, problem.upper):  # undo the rounding of the scaling
-                beta = np.where(np.isclose(beta, bound, rtol=1e-12, atol=0), bound, beta)
-            task.problems[number] = problem._replace(start=make_feasible(problem, beta))
+            task.problems[number] = started_near(problem, beta)
 
     def _adopt(self, X: Any, source: Source, task: Task, solutions: list[Solution]) -> None:
         """Set the fitted attributes, or raise if a problem has no usable solution."""

@@ -85,12 +85,11 @@ class Candidate:
         # A smaller nu is a weaker penalty, as a larger C is.
         name, self.height = ("C", model.C) if hasattr(model, "C") else ("nu", -model.nu)
         self.ladder_key = _key(params, params.keys() - {prefix + name})
-        # Where a fit ends must not depend on where it starts.
+        # Where such fits end depends on where they start.
         is_indefinite = model.kernel == "sigmoid" or any(
             isinstance(part, kernels.Sigmoid) for part in kernels.parts(model.kernel)
         )
-        if is_indefinite or model.max_iter != -1:
-            self.ladder_key = number
+        self.may_warm_start = not is_indefinite and model.max_iter == -1
         self.kernel_varies = (
             isinstance(model.kernel, str)
             and model.gamma == "scale"

@@ -14,10 +14,11 @@ from jaxsmo.estimators import swarm
 from jaxsmo.estimators.base import BaseSVM, Task
 from jaxsmo.estimators.candidates import Candidate, grouped
 from jaxsmo.estimators.folds import Fold
-from jaxsmo.estimators.ladders import Ladders, Rung
+from jaxsmo.estimators.ladders import Engine, Ladders, Rung
 from jaxsmo.estimators.tables import Table
 from jaxsmo.gram.sources import AnyKernel, Source
 from jaxsmo.qp.solution import Status
+from jaxsmo.solvers.settings import Settings
 
 # About how many kernel values a solve reads for each variable, unless the problem is smaller.
 _VALUES_PER_VARIABLE = 1500
@@ -97,7 +98,8 @@ class Poser:
             if key:
                 self._posed[key] = model, task
         problems = [problem.over(rows) for problem in task.problems + task.extras]
-        rung = Rung(problems, scored[:0] if needs_model else scored)
+        kin = id(fold.y), candidate.ladder_key
+        rung = Rung(problems, scored[:0] if needs_model else scored, candidate.height, kin)
         return Job(candidate, number, fold, rows, model, task, self._kernel[1], rung, needs_model)
 
 
@@ -112,14 +114,20 @@ class Batch:
         if jobs[0].candidate.kernel_varies:
             widest = max((job.kernel for job in jobs), key=lambda kernel: kernel.gamma)
         self.source = self._model._source(widest, table.X)
-        self._is_swarm = isinstance(self._model.kernel, str) and swarm.suits(
-            self.source, [job.rung for job in jobs]
+        rungs = [job.rung for job in jobs]
+        self._is_crowd = (
+            isinstance(self._model.kernel, str)
+            and swarm.can_serve(self.source)
+            and swarm.is_crowd(
+                [problem for rung in rungs for problem in rung.problems],
+                [rung.scored for rung in rungs],
+            )
         )
 
     def parts(self) -> list["Batch"]:
         """Split the batch by kernel, unless one program can take them all."""
         groups = grouped(self.jobs, lambda job: id(job.kernel))
-        if self._is_swarm or len(groups) == 1:
+        if self._is_crowd or len(groups) == 1:
             return [self]
         return [Batch(self.table, jobs, self._kernels * len(groups)) for jobs in groups]
 
@@ -134,32 +142,37 @@ class Batch:
         settings = model._settings()
         budget = settings.cache_bytes
         settings = replace(settings, report=report, cache_bytes=budget // workers)
-        if self._is_swarm:
-            rungs, kernels = [job.rung for job in jobs], [job.kernel for job in jobs]
-            swarm.solve(self.source, rungs, kernels, settings)
+        if self._is_crowd:
+            self._solve_crowd(settings)
         else:
             sizes = [len(problem.sample) for job in jobs for problem in job.rung.problems]
             values = self._kernels * sum(n * min(n, _VALUES_PER_VARIABLE) for n in sizes)
             source = self.table.dots.serve(self.source, values, budget)
+            engine: Engine = partial(model._solve, source)
+            may_warm_start = jobs[0].candidate.may_warm_start
+            is_direct = source is self.source and source.backend.is_cpu
+            if may_warm_start and is_direct and swarm.can_serve(source):
+                engine = partial(swarm.Swarm(source).solve, otherwise=engine)
             ladders = grouped(jobs, lambda job: (job.number, job.candidate.ladder_key))
-            solve = partial(model._solve, source, settings=settings)
-            Ladders(source, solve, settings.tol, self._classes()).climb(
-                [[job.rung for job in sorted(jobs, key=_height)] for jobs in ladders]
+            Ladders(source, engine, settings, may_warm_start).climb(
+                [sorted((job.rung for job in jobs), key=lambda r: r.height) for jobs in ladders]
             )
         self.seconds = time.perf_counter() - began
 
-    def _classes(self) -> Indices | None:
-        """Return each row's class, if that confines its weights to few of the problems."""
-        first = self.jobs[0]
-        if getattr(first.model, "_coding", None) != "ovo":
-            return None
-        if any(job.fold.y is not first.fold.y for job in self.jobs):
-            return None
-        classes = np.zeros(self.source.count, np.intp)
-        for job in self.jobs:
-            classes[job.rows] = job.task.classes
-        return classes
-
-
-def _height(job: Job) -> float:
-    return float(job.candidate.height)
+    def _solve_crowd(self, settings: Settings) -> None:
+        jobs = [job for job in self.jobs for _ in job.rung.problems]
+        lanes = [
+            swarm.Lane(job.kernel, problem, job.rung.scored)
+            for job in self.jobs
+            for problem in job.rung.problems
+        ]
+        results = swarm.Swarm(self.source).solve_crowd(lanes, settings)
+        for job, lane, (end, values) in zip(jobs, lanes, results, strict=True):
+            if int(end.status) == Status.RUNNING and job.candidate.may_warm_start:
+                source, problem = self.source.with_kernel(lane.kernel), lane.problem
+                steps, problem = end.steps, problem._replace(start=end.beta.copy())
+                (end,) = self._model._solve(source, [problem], settings)
+                end = end._replace(steps=steps + end.steps)
+                values = source.expand(lane.scored, problem.sample, end.beta)
+            job.rung.solutions.append(end)
+            job.rung.values.append(values)

@@ -1,26 +1,45 @@
 """Solves ladders of problems over one kernel: each rung starts from the solution of the last.
 
-That solution also tells which rows can matter, so a rung is solved on those alone. One float64
-product for all the ladders then checks the rows left out and scores the held-out ones.
+That solution also tells which rows can matter, so a rung is solved on those alone. The rows left
+out are then checked, and any that belong in the solution join the next attempt.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices, fitting
-from jaxsmo.gram.base import Gram, Product, union
+from jaxsmo.estimators.base import started_near
+from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.sources import Source
-from jaxsmo.qp.problem import DualProblem, make_feasible
-from jaxsmo.qp.solution import Solution, Status, conclude
-from jaxsmo.solvers import rounding
+from jaxsmo.qp import optimality
+from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.solvers import newton
+from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.whole import WHOLE_SIZES
 
+Engine = Callable[[list[DualProblem], Settings], list[Solution]]
+
+# Nanoseconds for a kernel value above which one call, whose problems all share the engine's cache,
+# gains more than warm starts do.
+_DEAR = 2.0
 # Places for each support vector of the last rung, and spare ones, for rows that enter the margin.
-_PLACES_PER_VECTOR, _SPARE_PLACES = 1.1, 24
+_PLACES_PER_VECTOR, _SPARE_PLACES = 1.3, 24
+# A problem with nothing to start from begins on this many variables, if its size is in this range.
+# A smaller one is solved as quickly whole, and the engine samples a larger one itself.
+_SEED, _SEEDED = 256, range(513, 4097)
 # Attempts on a part of the rows, after which the engine gets the whole problem.
-_ATTEMPTS = 3
+_ATTEMPTS = 6
+# Above a rung that took this many steps, a missing row would waste much work. So the first
+# attempts stop at these gaps, each followed by an exact solve on the free variables.
+_HARD_STEPS, _ROUGH_GAPS = 1000, (0.1, 0.02)
+# With more free variables than this, that solve costs more than the steps that it saves.
+_MOST_POLISHED = 96
+# A fast product is trusted to within this many epsilons of the sum of its terms' sizes.
+_SAFETY = 4.0
 
 
 @dataclass(slots=True)
@@ -29,146 +48,216 @@ class Rung:
 
     problems: list[DualProblem]
     scored: Indices  # (h,) the rows whose `values` are wanted
+    height: float  # C, to which the boxes are proportional, or else a negative number
+    kin: Hashable  # the same for ladders that differ only in their fold
     solutions: list[Solution] = field(default_factory=list)
     values: list[Floats] = field(default_factory=list)  # (h,) each problem's Kβ at those rows
-
-
-@dataclass
-class _Climber:
-    """One problem of a ladder's current rung."""
-
-    problem: DualProblem
-    solution: Solution | None = None  # the latest, which may be that of the rung below
-    errors: Floats | None = None  # at `solution`, if they were computed
-    steps: int = 0
-
-    def advance(self, problem: DualProblem) -> "_Climber":
-        """Return the climber of the next rung's problem, started near this one's solution."""
-        last, end = self.problem, self.solution
-        is_usable = end is not None and end.status == Status.CONVERGED
-        if end is None or not is_usable or not np.array_equal(last.sample, problem.sample):
-            return _Climber(problem)
-        bound = problem.upper + problem.lower
-        is_bounded = end.beta == last.upper + last.lower
-        if not np.isfinite(bound).all():
-            return _Climber(problem)
-        # With no variable at its bound, a wider box changes nothing.
-        ratio = bound[0] / (last.upper[0] + last.lower[0]) if is_bounded.any() else 1.0
-        start = make_feasible(problem, np.where(is_bounded, bound, ratio * end.beta))
-        return _Climber(problem._replace(start=start), end, self.errors)
-
-    def likely(self) -> Indices | None:
-        """Return the variables that are in the solution or nearest to it; `None` for all."""
-        if self.solution is None or self.errors is None:
-            return None
-        problem = self.problem
-        errors = self.errors - self.solution.offsets @ problem.groups
-        pressure = np.where(
-            problem.start != 0, np.inf, np.where(problem.upper > 0, errors, -errors)
-        )
-        size = _room(int(np.count_nonzero(pressure > 0)), len(errors))
-        return np.sort(np.argpartition(pressure, -size)[-size:]) if size else None
 
 
 def _room(needed: int, count: int) -> int:
     """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
     wanted = int(_PLACES_PER_VECTOR * needed) + _SPARE_PLACES
     size = fitting(wanted, WHOLE_SIZES)
-    return size if wanted <= size < fitting(count, (*WHOLE_SIZES, count)) else 0
+    return size if wanted <= size < count else 0
 
 
-def _expand(gram: Gram, rows: Indices, weights: Floats, classes: Indices | None) -> Floats:
-    """Return (p, rows) values for (p, n) weights that are mostly zero.
+def _product(rows: Indices, sample: Indices, beta: Floats) -> Product:
+    weights = np.bincount(sample, beta)
+    used = np.flatnonzero(weights)
+    return Product(rows, used, weights[used])
 
-    In one-vs-one a row has a weight only in its own class's problems, so classes go separately.
-    """
-    used = np.flatnonzero(weights.any(0))
-    groups = [used] if classes is None else [used[classes[used] == c] for c in np.unique(classes)]
-    values = np.zeros((len(weights), len(rows)))
-    for columns in groups:
-        if len(columns) and len(rows):
-            part = weights[:, columns]
-            outputs = np.flatnonzero(part.any(1))
-            part = part[outputs[0]] if len(outputs) == 1 else part[outputs].T
-            values[outputs] += gram.times(Product(rows, columns, part)).T
-    return values
+
+def _times_each(gram: Gram, products: list[Product]) -> list[Floats]:
+    """Like `Gram.times_each`, but a product may have no rows or no columns."""
+    needed = [p for p in products if len(p.rows) and len(p.columns)]
+    found = iter(gram.times_each(needed) if needed else ())
+    return [next(found) if len(p.rows) and len(p.columns) else 0.0 * p.rows for p in products]
+
+
+class _Climber:
+    """One problem on its way to a solution, from that of the problem `below`."""
+
+    def __init__(self, problem: DualProblem, rung: Rung, below: "_Climber | None") -> None:
+        self.problem, self.rung, self.steps = problem, rung, 0
+        self.is_done = self.is_hard = False
+        self.solution: Solution  # the latest, which at first is the one below
+        self.errors: Floats | None = None  # (m,) under `solution`, in the fast precision
+        self.pending: Product | None = None  # what would give the errors, if they are wanted
+        self.part: Indices | None = None  # the variables of this attempt; `None` for all
+        if below is not None and below.solution.status == Status.CONVERGED:
+            self._follow(below)
+
+    def _follow(self, below: "_Climber") -> None:
+        problem, last, beta = self.problem, below.problem, below.solution.beta
+        vectors = int(np.count_nonzero(beta))
+        self.solution, self.is_hard = below.solution, below.steps > max(_HARD_STEPS, 4 * vectors)
+        is_above = self.rung.height != below.rung.height  # or else beside it, in another fold
+        self.errors = below.errors if is_above else None
+        ratio = self.rung.height / below.rung.height
+        if is_above and not problem.start.any() and not (beta == last.upper + last.lower).any():
+            # With no variable at its bound, a wider box changes nothing.
+            self.solution, self.is_done = self.solution._replace(steps=np.asarray(0)), True
+            return
+        if self.errors is None and _room(vectors, len(problem.sample)):
+            self.pending = _product(problem.sample, last.sample, beta)
+        if not is_above:
+            beta = np.bincount(last.sample, beta, problem.sample.max() + 1)[problem.sample]
+        is_scaled = self.rung.height > 0 and np.isfinite(ratio)
+        self.problem = started_near(problem, ratio * beta if is_scaled else beta)
+
+    def pressure(self, errors: Floats) -> Floats:
+        """Return how strongly each variable at zero is pushed to leave it; negative if held."""
+        for members, offset in zip(self.problem.groups, self.solution.offsets, strict=True):
+            errors = errors - offset * members
+        return np.where(self.problem.upper > 0, errors, -errors)
+
+    def choose_part(self, *, may_seed: bool) -> None:
+        """Take the variables that are in the solution or nearest to it."""
+        self.part, count = None, len(self.problem.sample)
+        if self.errors is None:
+            if may_seed and count in _SEEDED and not self.problem.start.any():
+                self.part = np.arange(_SEED) * count // _SEED
+        else:
+            pressure = np.where(self.problem.start != 0, np.inf, self.pressure(self.errors))
+            if size := _room(int(np.count_nonzero(pressure > 0)), len(pressure)):
+                self.part = np.sort(np.argpartition(pressure, -size)[-size:])
+
+    def accept(self, end: Solution) -> None:
+        """Take in the engine's solution of the part."""
+        sample, self.errors = self.problem.sample, None
+        beta = np.zeros(len(sample))
+        if end.status == Status.CONVERGED:  # any other is never used, and may not be finite
+            beta[slice(None) if self.part is None else self.part] = end.beta
+        self.steps += int(end.steps)
+        self.solution = end._replace(beta=beta, steps=np.asarray(self.steps))
+        self.is_done = self.part is None or end.status != Status.CONVERGED
+        if not self.is_done:
+            self.problem = self.problem._replace(start=beta)
+            self.pending = _product(sample, sample, beta)
 
 
 @dataclass
 class Ladders:
-    """`solve` is the engine on `source`. `classes` (n,) may name each row's one-vs-one class."""
+    """Solves rungs over `source` with an `engine` for that source."""
 
     source: Source
-    solve: Callable[[list[DualProblem]], list[Solution]]
-    tol: float
-    classes: Indices | None = None
+    engine: Engine
+    settings: Settings
+    may_warm_start: bool
+
+    @property
+    def _is_cold(self) -> bool:
+        is_dear = self.source.backend.is_cpu and self.source.fast.cost > _DEAR
+        return is_dear or not self.may_warm_start
 
     def climb(self, ladders: list[list[Rung]]) -> None:
-        """Fill in every rung. Those of one ladder must differ only in their boxes or sums."""
-        climbers: list[list[_Climber]] = [[] for _ in ladders]
-        for height in range(max(map(len, ladders))):
-            rungs, waiting = [], []
-            for number, ladder in enumerate(ladders):
-                if height < len(ladder):
-                    problems, below = ladder[height].problems, climbers[number]
-                    moved = map(_Climber.advance, below, problems)
-                    climbers[number] = list(moved if height else map(_Climber, problems))
-                    rungs += [ladder[height]] * len(problems)
-                    waiting += climbers[number]
-            is_top = all(len(ladder) <= height + 1 for ladder in ladders)
-            values = self._settle(waiting, union([rung.scored for rung in rungs]), is_top)
-            for rung, climber, row in zip(rungs, waiting, values, strict=True):
-                assert climber.solution is not None
-                rung.solutions.append(climber.solution)
-                rung.values.append(row[rung.scored])
+        """Fill in every rung. A ladder's rungs ascend, and differ only in their boxes or sums."""
+        if self._is_cold:
+            self._solve_together(ladders)
+        else:
+            self._solve_in_turns(ladders)
+        # Rungs that score the same rows have most of their support vectors in common.
+        by_rows = defaultdict(list)
+        for rung in (rung for ladder in ladders for rung in ladder):
+            for problem, end in zip(rung.problems, rung.solutions, strict=True):
+                product = _product(rung.scored, problem.sample, end.beta)
+                by_rows[rung.scored.tobytes()].append((rung, product))
+        for requests in by_rows.values():
+            found = _times_each(self.source.exact, [product for _, product in requests])
+            for (rung, _), values in zip(requests, found, strict=True):
+                rung.values.append(values)
 
-    def _settle(self, climbers: list[_Climber], scored: Indices, is_top: bool) -> Floats:
-        """Solve each problem in full. Return (p, n) values that are right at the `scored` rows."""
-        count = self.source.count
-        values, waiting = np.zeros((len(climbers), count)), np.arange(len(climbers))
-        for attempt in range(_ATTEMPTS + 1):
-            team = [climbers[number] for number in waiting]
-            parts = [climber.likely() if attempt < _ATTEMPTS else None for climber in team]
-            ends = self.solve(
-                [
-                    c.problem if p is None else c.problem.take(p)
-                    for c, p in zip(team, parts, strict=True)
+    def _solve_together(self, ladders: list[list[Rung]]) -> None:
+        # In this order, problems over the same rows are neighbours and share one matrix.
+        climbers = [
+            _Climber(rung.problems[place], rung, None)
+            for ladder in ladders
+            for place in range(len(ladder[0].problems))
+            for rung in ladder
+        ]
+        self._settle(climbers)
+
+    def _solve_in_turns(self, ladders: list[list[Rung]]) -> None:
+        # Of ladders that differ in their fold, one goes first and the others start from it.
+        leaders = {(ladder[0].kin, ladder[0].height): n for n, ladder in enumerate(ladders)}
+        turns: list[dict[int, tuple[Rung, int]]] = [{} for _ in range(max(map(len, ladders)) + 1)]
+        for number, (first, *rest) in enumerate(ladders):
+            leader = leaders[first.kin, first.height]
+            turns[number != leader][number] = first, leader
+            for turn, rung in zip(turns[2:], rest, strict=False):
+                turn[number] = rung, number
+        tops: dict[int, list[_Climber]] = {}
+        for turn in turns:
+            for number, (rung, guide) in turn.items():
+                below = tops.get(guide, [])
+                is_alike = len(below) == len(rung.problems)
+                tops[number] = [
+                    _Climber(problem, rung, below[place] if is_alike else None)
+                    for place, problem in enumerate(rung.problems)
                 ]
-            )
-            weights, needs_errors = np.zeros((len(team), count)), False
-            for row, climber, part, end in zip(weights, team, parts, ends, strict=True):
-                sample, beta = climber.problem.sample, np.zeros(len(climber.problem.sample))
-                beta[slice(None) if part is None else part] = end.beta
-                climber.steps += int(end.steps)
-                climber.solution = end._replace(beta=beta, steps=np.asarray(climber.steps))
-                if end.status == Status.CONVERGED:
-                    row[:] = np.bincount(sample, beta, count)
-                may_guide = not is_top and _room(np.count_nonzero(beta), len(beta)) > 0
-                needs_errors |= part is not None or may_guide
-            rows = np.arange(count) if needs_errors else scored
-            found = _expand(self.source.exact, rows, weights, self.classes)
-            values[np.ix_(waiting, rows)] = found
-            is_open = np.zeros(len(team), bool)
-            for place, (climber, part) in enumerate(zip(team, parts, strict=True)):
-                problem = climber.problem
-                climber.errors = (
-                    problem.target - found[place, problem.sample] if needs_errors else None
-                )
-                is_open[place] = part is not None and self._reopen(climber)
-            waiting = waiting[is_open]
-            if not len(waiting):
-                break
-        return values
+            self._settle([climber for number in turn for climber in tops[number]])
 
-    def _reopen(self, climber: _Climber) -> bool:
-        """Judge a part's solution on all the rows; if it fails, make it the problem's start."""
-        problem, end = climber.problem, climber.solution
-        assert end is not None
-        if end.status != Status.CONVERGED:
-            return False
-        floor = rounding.gap_rounding(problem, self.source.rounding_scale[problem.sample], end.beta)
-        climber.solution = conclude(
-            problem, end.beta, climber.errors, tol=self.tol, rounding=floor, steps=end.steps
+    def _settle(self, climbers: list[_Climber]) -> None:
+        """Solve each problem in full, and give its rung the solution."""
+        self._find_errors(climbers)
+        for attempt in range(_ATTEMPTS + 1):
+            waiting = [climber for climber in climbers if not climber.is_done]
+            by_gap = defaultdict(list)
+            for climber in waiting:
+                if attempt == _ATTEMPTS:
+                    climber.errors = None
+                climber.choose_part(may_seed=attempt == 0 and not self._is_cold)
+                climber.is_hard &= climber.part is not None and attempt < len(_ROUGH_GAPS)
+                by_gap[_ROUGH_GAPS[attempt] if climber.is_hard else 0.0].append(climber)
+            for gap, team in by_gap.items():
+                parts = [c.problem if c.part is None else c.problem.take(c.part) for c in team]
+                settings = replace(self.settings, tol=max(self.settings.tol, gap))
+                for climber, end in zip(team, self.engine(parts, settings), strict=True):
+                    climber.accept(end)
+            self._find_errors(waiting)
+            for climber in waiting:
+                if not climber.is_done:
+                    (self._polish if climber.is_hard else self._check)(climber)
+        for climber in climbers:
+            climber.rung.solutions.append(climber.solution)
+
+    def _find_errors(self, climbers: list[_Climber]) -> None:
+        products = {c: c.pending for c in climbers if c.pending is not None}
+        found = _times_each(self.source.fast, list(products.values()))
+        for climber, values in zip(products, found, strict=True):
+            climber.errors, climber.pending = climber.problem.target - values, None
+
+    def _exact_errors(self, problem: DualProblem, variables: Indices) -> Floats:
+        values = self.source.expand(problem.sample[variables], problem.sample, problem.start)
+        return np.asarray(problem.target[variables] - values)
+
+    def _check(self, climber: _Climber) -> None:
+        """Accept a part's verified solution if every variable outside is held at zero.
+
+        Such variables cannot widen the gap, since the offsets lie between its ends.
+        """
+        problem, errors = climber.problem, climber.errors
+        assert errors is not None
+        if not (problem.groups & optimality.is_free(problem, problem.start)).any(1).all():
+            climber.errors = None  # without a free variable, all the rows decide the offset
+            return
+        is_outside = np.ones(len(errors), bool)
+        is_outside[climber.part] = False
+        scale = self.source.rounding_scale[problem.sample]
+        rounding = (
+            _SAFETY * np.finfo(self.source.fast.dtype).eps * np.abs(scale * problem.start).sum()
         )
-        climber.problem = problem._replace(start=end.beta)
-        return bool(climber.solution.status == Status.RUNNING)
+        pressure = climber.pressure(errors)
+        doubtful = np.flatnonzero(is_outside & ~(pressure < -rounding * scale))
+        if len(doubtful) and not (pressure > rounding * scale)[doubtful].any():
+            errors[doubtful] = self._exact_errors(problem, doubtful)
+            pressure = climber.pressure(errors)
+        climber.is_done = bool((pressure[doubtful] <= 0).all())
+
+    def _polish(self, climber: _Climber) -> None:
+        problem = climber.problem
+        free = np.flatnonzero(optimality.is_free(problem, problem.start))
+        if 0 < len(free) <= _MOST_POLISHED:
+            part, errors = problem.take(free), self._exact_errors(problem, free)
+            K = self.source.exact.columns(part.sample, part.sample)
+            problem.start[free] = newton.polish(K, part, part.start, errors)[0]

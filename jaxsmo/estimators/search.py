@@ -74,6 +74,8 @@ class GridSearchCV(model_selection.GridSearchCV):  # type: ignore[misc]
         `sample_weight` goes to the scorers as well.
         """
         settings = list(model_selection.ParameterGrid(self.param_grid))
+        if not settings:
+            raise ValueError("param_grid has no candidates.")
         candidates = [Candidate(n, self.estimator, setting) for n, setting in enumerate(settings)]
         if not any(is_ours(candidate.estimator) for candidate in candidates):
             super().fit(X, y, **params)

@@ -1,56 +1,76 @@
-"""Solves crowds of small problems over the same rows, each with its own kernel parameters.
+"""Solves many small problems over narrow, dense rows, each with its own kernel parameters.
 
 One device call builds each problem's matrix, solves it, judges it and scores its held-out rows, so
 the host spends next to nothing on it.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import bucket, is_sparse, padded
-from jaxsmo.estimators.ladders import Rung
-from jaxsmo.gram.sources import AnyKernel, Source
+from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, fitting, is_sparse
+from jaxsmo.gram.sources import Source
 from jaxsmo.kernels import Kernel
 from jaxsmo.pairs.update import at
 from jaxsmo.qp.problem import DualProblem, stack
-from jaxsmo.qp.solution import Solution, conclude
+from jaxsmo.qp.solution import Solution, Status, conclude
 from jaxsmo.solvers import rounding
 from jaxsmo.solvers.device import Goal, descend, step
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import AIM
+from jaxsmo.solvers.whole import WHOLE_SIZES
 
-# Problems in one call. Fewer would not repay compiling a program for their size.
-CROWD = 128
-# Past this a matrix leaves the processor's cache, and the host's share of the work is small.
+# Problems in one call: of a crowd, which repays compiling a program for its own size, and others.
+_CROWD, _FEW = 128, 16
+# In a crowd. Past this a matrix leaves the processor's cache, and warm starts gain more.
 LARGEST = 384
-# Sizes are rounded up to this, a whole number of vector registers.
+# Outside a crowd. Past this the host's share of the engine's work is small.
+_LARGEST_ALONE = 1024
+# A crowd's size is rounded up to this, a whole number of vector registers.
 _GRAIN = 16
 # Past this many columns, gathering shared kernel values beats computing each problem's own.
 _WIDEST = 128
 # Steps for each variable after which a problem is crawling, and is left to the engine.
-_STEPS = 100
+_STEPS = 60
 
 
-def suits(source: Source, rungs: list[Rung]) -> bool:
-    """Whether `solve` takes these problems, and is the faster way."""
-    problems = [problem for rung in rungs for problem in rung.problems]
+class Lane(NamedTuple):
+    """A problem, its kernel and the (h,) rows at which Kβ is wanted; or a batch of those."""
+
+    kernel: Any
+    problem: DualProblem
+    scored: AnyArray
+
+
+def can_serve(source: Source) -> bool:
+    """Whether a `Swarm` works on these rows."""
     return (
-        len(problems) >= CROWD
-        and max(len(problem.sample) for problem in problems) <= LARGEST
-        and max(len(rung.scored) for rung in rungs) <= 2 * LARGEST
-        and source.is_tiled
+        source.is_tiled
         and not is_sparse(source.X)
         and source.X.shape[1] <= _WIDEST
         and source.formula is source.kernel
         and source.backend.has_float64
+        and not source.backend.is_split
+    )
+
+
+def is_crowd(problems: list[DualProblem], scored: list[Indices]) -> bool:
+    """Whether the problems are so many and so small that `solve_crowd` is the fastest way."""
+    return (
+        len(problems) >= _CROWD
+        and max(len(problem.sample) for problem in problems) <= LARGEST
+        and max(map(len, scored)) <= 2 * LARGEST
     )
 
 
 def _solve_one(
-    rows: Array, scale: Array, tol: Array, limit: Array, lane: tuple[Kernel, DualProblem, Array]
+    rows: Array, scale: Array, tol: Array, limit: Array, lane: Lane
 ) -> tuple[Solution, Array]:
     kernel, problem, scored = lane
     own = rows[problem.sample]
@@ -64,50 +84,90 @@ def _solve_one(
     return solution, (kernel(rows[scored], own) * beta).sum(1)
 
 
-def _solve_all(
-    shared: tuple[Array, ...], lanes: tuple[Kernel, DualProblem, Array], *, in_turn: bool
-) -> tuple[Solution, Array]:
+def _solve_all(shared: tuple[Array, ...], lanes: Lane, count: Array, *, in_turn: bool) -> Any:
+    """Return `_solve_one` of at least the first `count` lanes."""
     one = partial(_solve_one, *shared)
+    if not in_turn:
+        return jax.vmap(one)(lanes)
+
     # In turn, no problem waits for a slower one and its matrix stays in the cache.
-    results: tuple[Solution, Array] = lax.map(one, lanes) if in_turn else jax.vmap(one)(lanes)
-    return results
+    def put(number: Array, results: Any) -> Any:
+        result = one(jax.tree.map(lambda field: at(field, number), lanes))
+        return jax.tree.map(lambda whole, part: whole.at[number].set(part), results, result)
+
+    shapes = jax.eval_shape(partial(lax.map, one), lanes)
+    return lax.fori_loop(0, count, put, jax.tree.map(jnp.zeros_like, shapes))
 
 
-def solve(source: Source, rungs: list[Rung], kernels: list[AnyKernel], settings: Settings) -> None:
-    """Fill in the rungs, each under its own kernel. A problem that crawls is left `RUNNING`.
+class Swarm:
+    """The rows of a `source` that `can_serve` accepts, in the form that the programs take."""
 
-    The kernels differ from that of `source` in their numbers only, and round no worse than it.
-    """
-    work = [
-        (kernel, problem, rung)
-        for kernel, rung in zip(kernels, rungs, strict=True)
-        for problem in rung.problems
-    ]
-    size = -(-max(len(problem.sample) for _, problem, _ in work) // _GRAIN) * _GRAIN
-    held = bucket(max(len(rung.scored) for rung in rungs), 48)
-    length = bucket(source.count, 256)
-    shared = (
-        padded(source.shifted_rows(), length),
-        padded(source.rounding_scale, length),
-        np.float64(settings.tol),
-        np.int32(min(_STEPS * size, settings.max_steps)),
-    )
-    backend = source.backend
-    for first in range(0, len(work), CROWD):
-        part = work[first : first + CROWD]
-        spare = [part[0][0]] * (CROWD - len(part))
-        kernel = jax.tree.map(
-            lambda *leaves: np.array(leaves, float), *[w[0] for w in part], *spare
-        )
-        scored = np.zeros((CROWD, held), np.int32)
-        for lane, (_, _, rung) in enumerate(part):
-            scored[lane, : len(rung.scored)] = rung.scored
-        lanes = kernel, stack([w[1] for w in part], CROWD, size, np.float64), scored
-        ends, values = jax.tree.map(
-            np.asarray, backend.run(_solve_all, shared, lanes, in_turn=backend.is_cpu)
-        )
-        for lane, (_, problem, rung) in enumerate(part):
-            rest = [field[lane] for field in ends[1:]]
-            rung.solutions.append(Solution(ends.beta[lane, : len(problem.sample)], *rest))
-            rung.values.append(values[lane, : len(rung.scored)])
-        settings.report(len(part), 0.0)
+    def __init__(self, source: Source) -> None:
+        self._source, length = source, bucket(source.count, 256, 4)
+        rows = aligned((length, source.X.shape[1]), np.float64, zero=True)
+        scale = aligned((length,), np.float64, zero=True)
+        rows[: source.count], scale[: source.count] = source.shifted_rows(), source.rounding_scale
+        self._rows = (rows, scale) if source.backend.is_cpu else source.backend.put((rows, scale))
+
+    def _run(
+        self, lanes: list[Lane], shape: tuple[int, int, int], settings: Settings
+    ) -> Iterator[tuple[Solution, Floats]]:
+        """Solve in calls of (lanes, variables, scored rows)."""
+        backend, (count, size, held) = self._source.backend, shape
+        limits = np.float64(settings.tol), np.int32(min(_STEPS * size, settings.max_steps))
+        for first in range(0, len(lanes), count):
+            part = lanes[first : first + count]
+            kernels, problems, _ = zip(*part, strict=True)
+            kernels += kernels[:1] * (count - len(part))
+            batch = Lane(
+                jax.tree.map(lambda *leaves: np.array(leaves, float), *kernels),
+                stack(list(problems), count, size, np.float64),
+                np.zeros((count, held), np.int32),
+            )
+            for scored, lane in zip(batch.scored, part, strict=False):
+                scored[: len(lane.scored)] = lane.scored
+            arguments = (*self._rows, *limits), batch, np.int32(len(part))
+            results = backend.run(_solve_all, *arguments, in_turn=backend.is_cpu)
+            ends, values = jax.tree.map(np.asarray, results)
+            settings.report(len(part), float(ends.gap.max()))
+            for lane, found, beta, *rest in zip(part, values, *ends, strict=False):
+                yield Solution(beta[: len(lane.problem.sample)], *rest), found[: len(lane.scored)]
+
+    def solve_crowd(self, lanes: list[Lane], settings: Settings) -> list[tuple[Solution, Floats]]:
+        """Return each lane's solution, `RUNNING` if it crawls, and its Kβ at the scored rows.
+
+        The kernels differ from the source's in their numbers only, and round no worse than it.
+        """
+        size = -(-max(len(lane.problem.sample) for lane in lanes) // _GRAIN) * _GRAIN
+        held = bucket(max(len(lane.scored) for lane in lanes), 48)
+        return list(self._run(lanes, (_CROWD, size, held), settings))
+
+    def solve(
+        self,
+        problems: list[DualProblem],
+        settings: Settings,
+        otherwise: Callable[[list[DualProblem], Settings], list[Solution]],
+    ) -> list[Solution]:
+        """Solve the small problems here. Hand the others, and any that crawl, to `otherwise`."""
+        by_size = defaultdict(list)
+        for number, problem in enumerate(problems):
+            if len(problem.sample) <= _LARGEST_ALONE:
+                by_size[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
+        kernel, no_rows = self._source.kernel, np.zeros(0, np.intp)
+        assert isinstance(kernel, Kernel)
+        kernel = kernel.astype(np.float64)
+        ends: dict[int, Solution] = {}
+        rest = dict(enumerate(problems))
+        for size, numbers in by_size.items():
+            lanes = [Lane(kernel, problems[number], no_rows) for number in numbers]
+            results = self._run(lanes, (_FEW, size, 0), settings)
+            for number, (end, _) in zip(numbers, results, strict=True):
+                ends[number] = end
+                if end.status == Status.RUNNING:
+                    rest[number] = problems[number]._replace(start=end.beta.copy())
+                else:
+                    del rest[number]
+        for number, end in zip(rest, otherwise(list(rest.values()), settings), strict=True):
+            before = ends[number].steps if number in ends else 0
+            ends[number] = end._replace(steps=before + end.steps)
+        return [ends[number] for number in range(len(problems))]

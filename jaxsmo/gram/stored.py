@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, aligned, bucket
+from jaxsmo.arrays import AnyArray, Floats, Matrix, aligned, bucket
+from jaxsmo.gram.base import Gram
 from jaxsmo.gram.sources import Source
 from jaxsmo.kernels import Kernel, Linear, kernel_class
 
-# Nanoseconds for a float32 value above which looking up its dot product is cheaper.
-_WORTH_STORING = 1.5
+# Nanoseconds for a float64 value from the table.
+_LOOKUP_COST = 2.1
 # Rows whose products are computed at a time.
 _STRIP = 512
 
@@ -36,6 +37,11 @@ class _StoredSource(Source):
         count, self._direct = direct.count, direct
         rows = np.column_stack([np.arange(count), dots[: count**2 : count + 1]])
         super().__init__(_Lookup(direct.kernel, dots, float(count)), rows, direct.backend)
+
+    def gram(self, dtype: type[np.floating], other: Matrix = None, *, swap: bool = False) -> Gram:
+        gram = super().gram(dtype, other, swap=swap)
+        gram.cost = _LOOKUP_COST
+        return gram
 
     @property
     def rounding_scale(self) -> Floats:
@@ -68,9 +74,10 @@ class StoredDots:
         """
         kernel, size = source.formula, source.count**2
         is_possible = isinstance(kernel, Kernel) and kernel.uses_dots() and size < 2**31
-        if not is_possible or source.is_linear or not source.backend.is_cpu:
+        is_local = source.backend.is_cpu and not source.backend.is_split
+        if not is_possible or not is_local or source.is_linear:
             return source
-        if source.fast.cost < _WORTH_STORING or values < 2 * size or 8 * size > budget:
+        if source.fast.cost < _LOOKUP_COST or values < 2 * size or 8 * size > budget:
             return source
         with self._lock:
             key = source.centre is None
