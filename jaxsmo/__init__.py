@@ -26,6 +26,7 @@ _HOMES = {
     "fit_one_class": "models.fit",
     "chunked": "models.chunks",
     "Fit": "models.fitted",
+    "fit_across_hosts": "estimators.hosts",
     "tune": "estimators.tuning",
     "GridSearchCV": "estimators.search",
     "cross_val_score": "estimators.validation",
@@ -41,6 +42,7 @@ __all__ = [*_HOMES, *_MODULES]
 if TYPE_CHECKING:
     from jaxsmo import kernels as kernels
     from jaxsmo import plots as plots
+    from jaxsmo.estimators.hosts import fit_across_hosts as fit_across_hosts
     from jaxsmo.estimators.search import GridSearchCV as GridSearchCV
     from jaxsmo.estimators.svm import SVC as SVC
     from jaxsmo.estimators.svm import SVR as SVR
@@ -54,13 +56,13 @@ if TYPE_CHECKING:
     from jaxsmo.estimators.validation import regularization_path as regularization_path
     from jaxsmo.files.model import load as load
     from jaxsmo.files.model import save as save
+    from jaxsmo.models.chunks import chunked as chunked
     from jaxsmo.models.fit import fit_nu_svc as fit_nu_svc
     from jaxsmo.models.fit import fit_nu_svr as fit_nu_svr
     from jaxsmo.models.fit import fit_one_class as fit_one_class
     from jaxsmo.models.fit import fit_ovr as fit_ovr
     from jaxsmo.models.fit import fit_svc as fit_svc
     from jaxsmo.models.fit import fit_svr as fit_svr
-    from jaxsmo.models.chunks import chunked as chunked
     from jaxsmo.models.fitted import Fit as Fit
     from jaxsmo.models.textbook import smo as smo
     from jaxsmo.pairs import rules as rules

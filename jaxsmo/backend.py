@@ -13,8 +13,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
+
+_AXIS = "devices"
 
 # Share of the device's memory that kernel values may take unless the user names a size.
 _CACHE_SHARE = 0.25
@@ -66,26 +69,45 @@ def _blank(*, shape: tuple[int, ...], dtype: Any) -> Array:
 _SPARES: defaultdict[Any, list[Array]] = defaultdict(list)
 
 
+@functools.cache
+def _split(function: Callable[..., T], mesh: Mesh, is_split: tuple[bool, ...]) -> Callable[..., T]:
+    specs = tuple(PartitionSpec(_AXIS) if flag else PartitionSpec() for flag in is_split)
+    # Each device runs its own loops, for as long as its own share needs.
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(_AXIS), check_vma=False
+    )
+    return lambda *arguments: mapped(*arguments)
+
+
 @dataclass(frozen=True)
 class Backend:
-    """A JAX device, with the settings that the solver's programs need."""
+    """JAX devices of one `platform`, with the settings that the solver's programs need.
 
-    device: Any
+    Work that is not split runs on the first.
+    """
+
+    devices: tuple[Any, ...]
+    platform: str
 
     @classmethod
-    def named(cls, platform: str | None = None) -> "Backend":
-        """Find the first device of `platform`; `None` means JAX's default device."""
+    def named(cls, platform: str | None = None, count: int = 1) -> "Backend":
+        """Find `count` devices (-1 for all) of `platform`; `None` means JAX's default."""
         chosen = platform or jax.default_device.value
-        if chosen is not None and not isinstance(chosen, str):
-            return cls(chosen)
+        first = [] if chosen is None or isinstance(chosen, str) else [chosen]
         try:
-            return cls(jax.local_devices(backend=chosen)[0])
+            found = jax.local_devices(backend=first[0].platform if first else chosen)
         except RuntimeError as error:
             extra = "tpu" if chosen == "tpu" else "cuda"
             raise ValueError(
                 f"device={chosen!r} was asked for, but JAX finds none. Install support for it "
                 f'with: pip install ".[{extra}]" in the jaxsmo source folder.'
             ) from error
+        found = list(dict.fromkeys(first + found))
+        if count > len(found):
+            raise ValueError(
+                f"n_devices={count}, but JAX finds {len(found)} of {found[0].platform}."
+            )
+        return cls(tuple(found if count == -1 else found[:count]), found[0].platform)
 
     @classmethod
     def available(cls, platform: str | None) -> "Backend":
@@ -95,13 +117,26 @@ class Backend:
         except ValueError:
             return cls.named()
 
-    @functools.cached_property
+    @property
+    def device(self) -> Any:
+        return self.devices[0]
+
+    @property
     def is_cpu(self) -> bool:
-        return bool(self.device.platform == "cpu")
+        return self.platform == "cpu"
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.devices) > 1
 
     @property
     def has_float64(self) -> bool:
-        return bool(self.device.platform != "tpu")
+        return self.platform != "tpu"
+
+    @functools.cached_property
+    def sharding(self) -> NamedSharding:
+        """Splits the first axis of an array over the devices."""
+        return NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec(_AXIS))
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
@@ -116,7 +151,7 @@ class Backend:
     @property
     def workers(self) -> int:
         """How many host threads can usefully drive this device."""
-        if not self.is_cpu:
+        if not self.is_cpu or self.is_split:
             return 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         # Past a few, the threads only wait for the interpreter lock.
@@ -138,6 +173,14 @@ class Backend:
             result: T = _jitted(function, self.is_cpu, **static)(*arguments)
         return result
 
+    def run_split(
+        self, function: Callable[..., T], is_split: tuple[bool, ...], *arguments: Any
+    ) -> T:
+        """Run `function` on every device, with its share of the first axis of marked arguments."""
+        mesh = self.sharding.mesh
+        assert isinstance(mesh, Mesh)
+        return self.run(_split(function, mesh, is_split), *arguments)
+
     def run_into_spare(
         self, function: Callable[..., Array], shape: tuple[int, ...], dtype: Any, *arguments: Any
     ) -> Array:
@@ -154,7 +197,7 @@ class Backend:
 
     def recycle(self, array: Any) -> None:
         """Give up an array that will not be read again."""
-        if self.is_cpu and isinstance(array, Array):
+        if self.is_cpu and isinstance(array, Array) and array.devices() == {self.device}:
             spares = _SPARES[self.device, array.shape, array.dtype]
             if len(spares) < self.workers:
                 spares.append(array)

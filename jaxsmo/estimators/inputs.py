@@ -1,16 +1,20 @@
 """Validation of what the estimators are given, and the kernel that their parameters describe."""
 
 import copy
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from jaxsmo import kernels
 from jaxsmo.arrays import Floats, Matrix, is_sparse, row_count
+from jaxsmo.backend import Backend
+from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix, row_moments
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed
 from jaxsmo.pairs.rules import as_rule
 
@@ -64,6 +68,9 @@ _RULES: dict[str, tuple[Any, str]] = {
         lambda value: value is None or isinstance(value, dict) or _is_one_of(value, ("balanced",)),
         "a dict, 'balanced' or None",
     ),
+    "n_devices": (lambda v: isinstance(v, Integral) and (int(v) > 0 or v == -1), "-1 or a count"),
+    "checkpoint": (lambda value: isinstance(value, str | os.PathLike | None), "a path or None"),
+    "checkpoint_interval": (lambda value: _is_number(value, 0), "a number of seconds"),
     "cache_size": _OPTIONAL_POSITIVE,
     "max_time": _OPTIONAL_POSITIVE,
     "decision_function_shape": _one_of("ovr", "ovo"),
@@ -86,6 +93,10 @@ def check_parameters(model: Any) -> None:
                 f"Got {value!r} instead."
             )
     as_rule(model.selection)
+    if model.checkpoint is not None and (
+        model.solver == "pairwise" or model.selection != "second_order"
+    ):
+        raise ValueError("checkpoint needs the block solver.")
     if model.solver == "block" and model.selection != "second_order":
         raise ValueError("selection applies to solver='pairwise'; blocks use 'second_order'.")
 
@@ -110,8 +121,36 @@ def _is_clean(model: Any, X: Any) -> bool:
     )
 
 
-def check_rows(model: Any, X: Any, *, reset: bool) -> Any:
-    """Return X as float64 rows or canonical CSR. A callable kernel may take any objects."""
+def has_kernel_object(model: Any) -> bool:
+    """Whether the model's kernel is a formula in JAX: neither precomputed nor a plain function."""
+    kernel = model.kernel
+    return isinstance(kernel, kernels.Kernel) or not (callable(kernel) or kernel == "precomputed")
+
+
+def _left_on_device(model: Any, X: Any) -> Any:
+    """Wrap a sound JAX array that is on the model's accelerator; return anything else as it is."""
+    if not (isinstance(X, jax.Array) and X.ndim == 2 and X.size and has_kernel_object(model)):
+        return X
+    backend = Backend.named(model.device, model.n_devices)
+    if backend.is_cpu or backend.is_split or X.devices() != {backend.device} or X.dtype.kind != "f":
+        return X
+    return DeviceMatrix(X, backend) if backend.run(_is_finite, X) else X
+
+
+def _is_finite(X: jax.Array) -> jax.Array:
+    return jax.numpy.isfinite(X).all()
+
+
+def check_rows(model: Any, X: Any, *, reset: bool, may_stay: bool = False) -> Any:
+    """Return X as float64 rows or canonical CSR. A callable kernel may take any objects.
+
+    With `may_stay`, rows on the model's accelerator are left there.
+    """
+    X = _left_on_device(model, X) if may_stay else X
+    if isinstance(X, RemoteMatrix):
+        vars(model).pop("feature_names_in_", None)
+        model.n_features_in_ = X.shape[1]
+        return X
     kernel = model.kernel
     is_function = callable(kernel) and not isinstance(kernel, kernels.Kernel)
     if is_function and not sparse.issparse(X) and not _is_numeric_table(X):
@@ -135,7 +174,7 @@ def check_rows(model: Any, X: Any, *, reset: bool) -> Any:
     return X
 
 
-def check_weights(sample_weight: Any, count: int) -> Floats:
+def check_weights(sample_weight: Any, count: int, *, may_be_all_zero: bool = False) -> Floats:
     """Return (n,) weights, with negative ones at zero."""
     if sample_weight is None:
         return np.ones(count)
@@ -150,7 +189,7 @@ def check_weights(sample_weight: Any, count: int) -> Floats:
     )
     if weight.shape != (count,):
         raise ValueError(f"sample_weight has shape {weight.shape}, but X has {count} rows.")
-    if not (weight > 0).any():
+    if not (may_be_all_zero or (weight > 0).any()):
         raise ValueError("sample_weight must contain at least one positive, non-zero number.")
     return np.asarray(np.maximum(weight, 0))
 
@@ -164,13 +203,15 @@ def _variance(X: Matrix, weight: Floats) -> float:
         zeros = (weight * (X.shape[1] - np.diff(X.indptr))).sum()
         return float(((entry_weight * (X.data - mean) ** 2).sum() + zeros * mean**2) / total)
     # Measured from one of the entries, a constant X has a variance of exactly zero.
-    origin, sums, step = X[weight.argmax(), 0], np.zeros(2), max(_CHUNK_VALUES // X.shape[1], 1)
-    for start in range(0, len(X), step):
-        counts = weight[start : start + step]
-        rows = X[start : start + step] - origin
-        rows[counts == 0] = 0
-        sums += (counts * rows.sum(1)).sum(), (counts * np.einsum("nd,nd->n", rows, rows)).sum()
-    return float(sums[1] / total - (sums[0] / total) ** 2)
+    origin, step = X[weight.argmax(keepdims=True)][0, 0], max(_CHUNK_VALUES // X.shape[1], 1)
+    if isinstance(X, RemoteMatrix):
+        moments = np.array(X.moments(origin))
+    else:
+        moments = np.hstack(
+            [row_moments(X[at : at + step], origin) for at in range(0, len(X), step)]
+        )
+    mean, square = (np.where(weight > 0, moments, 0) * weight).sum(1) / total
+    return float(square - mean**2)
 
 
 def make_kernel(model: Any, X: Any, weight: Floats) -> AnyKernel:

@@ -15,6 +15,7 @@ from jaxsmo.estimators.regressor import BaseRegressor
 from jaxsmo.qp import formulations
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution
+from jaxsmo.writing import FilePath
 
 
 class SVC(BaseClassifier):
@@ -53,6 +54,9 @@ class SVC(BaseClassifier):
         warm_start: bool = False,
         max_time: float | None = None,
         device: str | None = None,
+        n_devices: int = 1,
+        checkpoint: FilePath | None = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self._store(locals())
 
@@ -92,6 +96,9 @@ class NuSVC(BaseClassifier):
         warm_start: bool = False,
         max_time: float | None = None,
         device: str | None = None,
+        n_devices: int = 1,
+        checkpoint: FilePath | None = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self._store(locals())
 
@@ -131,6 +138,9 @@ class SVR(BaseRegressor):
         warm_start: bool = False,
         max_time: float | None = None,
         device: str | None = None,
+        n_devices: int = 1,
+        checkpoint: FilePath | None = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self._store(locals())
 
@@ -163,6 +173,9 @@ class NuSVR(BaseRegressor):
         warm_start: bool = False,
         max_time: float | None = None,
         device: str | None = None,
+        n_devices: int = 1,
+        checkpoint: FilePath | None = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self._store(locals())
 
@@ -201,6 +214,9 @@ class OneClassSVM(OutlierMixin, BaseSVM):  # type: ignore[misc]
         warm_start: bool = False,
         max_time: float | None = None,
         device: str | None = None,
+        n_devices: int = 1,
+        checkpoint: FilePath | None = None,
+        checkpoint_interval: float = 60.0,
     ) -> None:
         self._store(locals())
 

@@ -6,6 +6,7 @@ from jax import Array
 from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, is_sparse, padded
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
+from jaxsmo.gram.remote import DeviceMatrix
 
 # Values converted at a time, so that the float64 intermediate stays in the processor's cache.
 _CHUNK_VALUES = 1 << 16
@@ -15,7 +16,7 @@ _WIDE = 256
 _OPERAND_VALUES = 1 << 23
 
 
-def _gather(table: Array, index: Array) -> Array:
+def gather_rows(table: Array, index: Array) -> Array:
     return table[index]
 
 
@@ -29,6 +30,7 @@ class DenseRows:
         self.count, self.width = X.shape
         self.cost = (VALUE_COST + COLUMN_COST * self.width) * np.dtype(dtype).itemsize / 4
         self._table: AnyArray = None
+        self._is_on_host = backend.is_cpu
         largest = 2048 if self.width > _WIDE else 4096
         if not backend.is_cpu:
             largest = 32768
@@ -53,15 +55,21 @@ class DenseRows:
     def keep(self) -> Floats:
         """Convert all the rows once, for repeated use; return their squared norms."""
         capacity = self.count if self.backend.is_cpu else bucket(self.count, 4096)
+        if isinstance(self.X, DeviceMatrix) and self.X.backend == self.backend:
+            self._table, squares = self.X.converted(self.centre, self.dtype, capacity)
+            return squares
         table = aligned((capacity, self.width), self.dtype, zero=capacity > self.count)
         self._convert(None, table)
-        self._table = table if self.backend.is_cpu else self.backend.put(table)
+        self._store(table)
         return np.asarray(np.einsum("nd,nd->n", table, table)[: self.count], float)
+
+    def _store(self, table: Floats) -> None:
+        self._table = table if self._is_on_host else self.backend.put(table)
 
     def take(self, index: Indices, size: int) -> AnyArray:
         """Return the rows `index` as a (size, d) operand; padding holds finite rows."""
-        if self._table is not None and not self.backend.is_cpu:
-            return self.backend.run(_gather, self._table, padded(index, size, np.int32))
+        if self._table is not None and not self._is_on_host:
+            return self.backend.run(gather_rows, self._table, padded(index, size, np.int32))
         count = len(index)
         is_run = count == size and index[-1] - index[0] == size - 1 and (np.diff(index) == 1).all()
         if self._table is not None and is_run:

@@ -50,7 +50,7 @@ class HostGram(Gram):
                 values[: tile.shape[0], : tile.shape[1]] = tile
                 zeros = np.zeros((height, *tile_weights.shape[1:]))
                 total = self.backend.run(add_product, values, tile_weights, zeros)
-                out[part] += unpadded(total, part, weights)
+                out[part] += unpadded(total, slice(len(tile)), weights)
         return out
 
 

@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count
+from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
+from jaxsmo.gram.remote import RemoteMatrix
+from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseRows, centred
 from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram, tiles
 from jaxsmo.kernels import RBF, Kernel, Linear, parts
@@ -59,6 +61,9 @@ class Source:
     zero, for which only the intercept changes: see `intercept_shift`.
     """
 
+    # Whether this process holds every row.
+    is_local = True
+
     def __init__(
         self, kernel: AnyKernel, X: Matrix, backend: Backend, *, may_shift: bool = False
     ) -> None:
@@ -88,7 +93,7 @@ class Source:
         if is_sparse(self.X):
             X = X if is_sparse(X) else type(self.X)(X)
             return SparseRows(centred(X, self.centre), self._vocabulary, dtype, backend)
-        return DenseRows(X, self.centre, dtype, backend)
+        return (ShardedRows if backend.is_split else DenseRows)(X, self.centre, dtype, backend)
 
     def keep(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
         """Return the rows converted once and for all, and their squared norms."""
@@ -164,6 +169,16 @@ class Source:
         return kind(kernel, *(sides[::-1] if swap else sides))
 
     @property
+    def workers(self) -> int:
+        """How many threads may read the matrix at once."""
+        return self.backend.workers if self.is_local else 1
+
+    @property
+    def can_cache(self) -> bool:
+        # An accelerator recomputes a value faster than the host could send it.
+        return self.backend.is_cpu and self.is_local and not self.backend.is_split
+
+    @property
     def is_swappable(self) -> bool:
         return self.is_tiled and (not is_sparse(self.X) or self.formula is self.kernel)
 
@@ -210,6 +225,13 @@ class Source:
         if not self.is_linear or self.centre is None:
             return 0.0
         return -float((weights @ self.shifted_rows(rows)) @ self.centre)
+
+
+def subset(X: Any, rows: Indices, kernel: AnyKernel) -> Any:
+    """Return the training data restricted to some ascending rows."""
+    if isinstance(X, RemoteMatrix):
+        return X.subset(rows)
+    return X[np.ix_(rows, rows)] if kernel is precomputed else select(X, rows)
 
 
 def _read_precomputed(left: Floats, right: Any, rows: Indices, columns: Indices) -> Floats:

@@ -1,18 +1,20 @@
 """Dot products of wide rows, computed once for all the kernels that are functions of them."""
 
-import threading
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Matrix, aligned, bucket
+from jaxsmo.arrays import AnyArray, Floats, Matrix, aligned, bucket, is_sparse
 from jaxsmo.gram.base import Gram
-from jaxsmo.gram.sources import Source
+from jaxsmo.gram.sources import Source, precomputed
 from jaxsmo.kernels import Kernel, Linear, kernel_class
 
 # Nanoseconds for a float64 value from the table.
 _LOOKUP_COST = 2.1
+# Up to this many rows, problems are solved whole, on float64 values that they compute afresh.
+_FEW_ROWS = 2048
 # Rows whose products are computed at a time.
 _STRIP = 512
 
@@ -31,12 +33,17 @@ class _Lookup(Kernel):
         return self.kernel.from_dots(dots, A[:, 1:], B[:, 1])
 
 
+def in_place_of(outer: Kernel, kernel: Kernel) -> Kernel:
+    """Return what gives `kernel`'s values on the rows of a source whose own kernel is `outer`."""
+    return replace(outer, kernel=kernel) if isinstance(outer, _Lookup) else kernel
+
+
 class _StoredSource(Source):
     def __init__(self, direct: Source, dots: Floats) -> None:
-        assert isinstance(direct.kernel, Kernel)
         count, self._direct = direct.count, direct
+        kernel = direct.kernel if isinstance(direct.kernel, Kernel) else Linear()
         rows = np.column_stack([np.arange(count), dots[: count**2 : count + 1]])
-        super().__init__(_Lookup(direct.kernel, dots, float(count)), rows, direct.backend)
+        super().__init__(_Lookup(kernel, dots, float(count)), rows, direct.backend)
 
     def gram(self, dtype: type[np.floating], other: Matrix = None, *, swap: bool = False) -> Gram:
         gram = super().gram(dtype, other, swap=swap)
@@ -50,7 +57,8 @@ class _StoredSource(Source):
 
 def _all_dots(source: Source) -> Floats:
     count, rows = source.count, np.arange(source.count)
-    gram = Source(Linear(), source.shifted_rows(), source.backend).exact
+    is_given = source.kernel is precomputed
+    gram = (source if is_given else Source(Linear(), source.shifted_rows(), source.backend)).exact
     flat = aligned((bucket(count**2, 1 << 20),), np.float64)
     dots = flat[: count**2].reshape(count, count)
     for start in range(0, count, _STRIP):
@@ -60,11 +68,19 @@ def _all_dots(source: Source) -> Floats:
     return flat
 
 
+def _is_lookup_cheaper(source: Source) -> bool:
+    kernel = source.formula
+    if not isinstance(kernel, Kernel) or not kernel.uses_dots():
+        return kernel is precomputed and source.count <= _FEW_ROWS
+    if source.count <= _FEW_ROWS:
+        return is_sparse(source.X) or source.exact.cost > _LOOKUP_COST
+    return not source.is_linear and source.fast.cost > _LOOKUP_COST
+
+
 class StoredDots:
     """Keeps the float64 dot products of one set of rows, for sources with different kernels."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._by_centring: dict[bool, Floats] = {}
 
     def serve(self, source: Source, values: float, budget: int) -> Source:
@@ -72,15 +88,13 @@ class StoredDots:
 
         `values` is about how many all its users will need, and `budget` is in bytes.
         """
-        kernel, size = source.formula, source.count**2
-        is_possible = isinstance(kernel, Kernel) and kernel.uses_dots() and size < 2**31
+        size, key = source.count**2, source.centre is None
         is_local = source.backend.is_cpu and not source.backend.is_split
-        if not is_possible or not is_local or source.is_linear:
+        # Lookups use 32-bit indices.
+        if not is_local or size >= 2**31 or not _is_lookup_cheaper(source):
             return source
-        if source.fast.cost < _LOOKUP_COST or values < 2 * size or 8 * size > budget:
-            return source
-        with self._lock:
-            key = source.centre is None
-            if key not in self._by_centring:
-                self._by_centring[key] = _all_dots(source)
+        if key not in self._by_centring:
+            if values < 2 * size or 8 * size * (len(self._by_centring) + 1) > budget:
+                return source
+            self._by_centring[key] = _all_dots(source)
         return _StoredSource(source, self._by_centring[key])

@@ -11,6 +11,7 @@ from jax import Array
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
 from jaxsmo.gram.base import Gram, Product, block_shape
 from jaxsmo.gram.dense import DenseRows
+from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
 from jaxsmo.kernels import Kernel
 
@@ -44,11 +45,14 @@ def _add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Arra
     return add_product(_values(kernel, left, right), weights, total)
 
 
+def _lane_blocks(kernel: Kernel, lanes: Array) -> Array:
+    if len(lanes) == 1:
+        return kernel(lanes[0], lanes[0])[None]
+    return jax.vmap(lambda rows: kernel(rows, rows))(lanes)
+
+
 def _blocks(spare: Array, kernel: Kernel, rows: Array) -> Array:
-    lanes = len(spare)
-    if lanes == 1:
-        return kernel(rows, rows)[None]
-    return jax.vmap(lambda block: kernel(block, block))(rows.reshape(lanes, -1, rows.shape[1]))
+    return _lane_blocks(kernel, rows.reshape(*spare.shape[:2], -1))
 
 
 def tiles(count: int, sizes: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
@@ -70,9 +74,9 @@ def padded_weights(weights: Floats, size: int, dtype: type[np.floating]) -> Floa
     return out
 
 
-def unpadded(total: AnyArray, part: slice, weights: Floats) -> Floats:
+def unpadded(total: AnyArray, picks: Indices | slice, weights: Floats) -> Floats:
     """Fetch a tile's product, without the rows and outputs that were padding."""
-    return np.asarray(total)[(slice(part.stop - part.start), *map(slice, weights.shape[1:]))]
+    return np.asarray(total)[(picks, *map(slice, weights.shape[1:]))]
 
 
 class TiledGram(Gram):
@@ -91,17 +95,21 @@ class TiledGram(Gram):
                 for part, size in parts[start : start + self.right.panel]
             ]
 
-    def _row_tiles(self, count: int) -> Iterator[tuple[slice, int]]:
-        return tiles(count, (_FEW_ROWS,) if count <= 2 * _FEW_ROWS else self.left.row_tiles)
+    def _row_tiles(self, rows: Indices) -> Iterator[tuple[Indices | slice, Indices | slice, Any]]:
+        """Yield tiles: which of `rows` each holds, where in it they stand, and its operand."""
+        is_few = len(rows) <= 2 * _FEW_ROWS
+        if isinstance(self.left, ShardedRows) and self.left.shards is not None and not is_few:
+            yield from self.left.lay_out(rows)
+            return
+        for part, size in tiles(len(rows), (_FEW_ROWS,) if is_few else self.left.row_tiles):
+            yield part, slice(part.stop - part.start), self.left.take(rows[part], size)
 
     def _fill(self, out: Floats, panel: list[tuple[slice, int, Any]], rows: Indices) -> None:
-        for part, size in self._row_tiles(len(rows)):
-            left = self.left.take(rows[part], size)
+        for places, picks, left in self._row_tiles(rows):
             # One result at a time: its memory is then reused, where fresh pages would fault.
             for items, _, right in panel:
-                target = out[items, part]
                 values = self.backend.run(_transposed_values, self.kernel, left, right)
-                target[:] = np.asarray(values)[: target.shape[0], : target.shape[1]]
+                out[items, places] = np.asarray(values)[: items.stop - items.start, picks]
                 del values
 
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
@@ -114,6 +122,9 @@ class TiledGram(Gram):
         if isinstance(self.left, SparseRows):
             return super().blocks(samples)
         rows = self.left.take(samples.ravel(), samples.size)
+        if self.backend.is_split and len(samples) > 1:
+            lanes = rows.reshape(*samples.shape, -1)
+            return self.backend.run_split(_lane_blocks, (False, True), self.kernel, lanes)
         return self.backend.run_into_spare(
             _blocks, block_shape(samples), self.dtype, self.kernel, rows
         )
@@ -121,26 +132,26 @@ class TiledGram(Gram):
     def times(self, product: Product) -> Floats:
         rows, columns, weights = product
         out = np.zeros((len(rows), *weights.shape[1:]))
-        pending: deque[tuple[slice, Array]] = deque()
+        pending: deque[tuple[Indices | slice, Indices | slice, Array]] = deque()
 
         def collect(leave: int) -> None:
             while len(pending) > leave:
-                part, total = pending.popleft()
-                out[part] += unpadded(total, part, weights)
+                places, picks, total = pending.popleft()
+                out[places] += unpadded(total, picks, weights)
 
         for panel in self._panels(columns):
             terms = [
                 (right, padded_weights(weights[part], size, self.dtype))
                 for part, size, right in panel
             ]
-            for part, size in self._row_tiles(len(rows)):
-                left = self.left.take(rows[part], size)
+            for places, picks, left in self._row_tiles(rows):
+                size = len(left.place if isinstance(left, SparseOperand) else left)
                 total: AnyArray = np.zeros((size, *terms[0][1].shape[1:]), self.dtype)
                 for right, tile_weights in terms:
                     total = self.backend.run(
                         _add_tile, self.kernel, left, right, tile_weights, total
                     )
-                pending.append((part, total))
+                pending.append((places, picks, total))
                 # The device works on this tile while the host gathers the next.
                 collect(leave=1)
             collect(leave=0)

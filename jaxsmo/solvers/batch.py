@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from jaxsmo.arrays import fitting
-from jaxsmo.gram.base import Gram, union
+from jaxsmo.gram.base import union
 from jaxsmo.gram.cache import GATHER_COST, CachedGram
 from jaxsmo.gram.sources import Source
 from jaxsmo.qp.problem import DualProblem
@@ -53,11 +53,6 @@ def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solu
     }
 
 
-def _is_worth_caching(source: Source, gram: Gram) -> bool:
-    # An accelerator recomputes a value faster than the host could send it.
-    return gram.backend.is_cpu and gram.cost > _WORTH_CACHING and not source.is_linear
-
-
 def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
     gram, scale = source.exact, source.rounding_scale
     rows = union([problem.sample for problem in problems.values()])
@@ -66,7 +61,7 @@ def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Sett
         by_size[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
     values = sum(len(numbers) * size**2 for size, numbers in by_size.items())
     saving = values * (gram.cost - GATHER_COST) - len(rows) ** 2 * gram.cost / 2
-    if len(rows) > WHOLE_SIZES[-1] and gram.backend.is_cpu and saving > 0:
+    if len(rows) > WHOLE_SIZES[-1] and source.can_cache and saving > 0:
         cache = CachedGram(gram, rows, settings.cache_bytes)
         if cache.capacity == len(rows):
             cache.fill()
@@ -74,6 +69,8 @@ def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Sett
 
     def work(numbers: list[int], size: int) -> list[Solution]:
         solutions = solve_whole(gram, scale, [problems[n] for n in numbers], size, settings)
+        for number, solution in zip(numbers, solutions, strict=True):
+            settings.note(number, solution.beta)
         done = [float(end.gap) for end in solutions if end.status == Status.CONVERGED]
         settings.report(len(done), max(done, default=np.inf))
         return solutions
@@ -100,10 +97,10 @@ def _track_jobs(
     numbers = list(problems)
     variables = sum(len(problem.sample) for problem in problems.values())
     rows = union([problem.sample for problem in problems.values()])
-    workers = min(source.backend.workers, len(numbers))
+    workers = min(source.workers, len(numbers))
     teams = max(workers, -(-variables * workers // _TEAM_VARIABLES))
     shared = None
-    is_cached = _is_worth_caching(source, fast)
+    is_cached = source.can_cache and fast.cost > _WORTH_CACHING and not source.is_linear
     if is_cached:
         shared = CachedGram(fast, rows, settings.cache_bytes)
         if shared.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
@@ -125,6 +122,7 @@ def _track_jobs(
             diagonal=lambda: source.diagonal[problem.sample],
             dtype=fast.dtype,
             steps=steps,
+            note=partial(settings.note, number),
         )
 
     def work(team: list[int]) -> list[Solution]:
@@ -145,7 +143,7 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
     small = {n: p for n, p in enumerate(problems) if len(p.sample) <= WHOLE_SIZES[-1]}
     solutions = {}
     if small:
-        solutions = _run(_whole_jobs(source, small, settings), source.backend.workers, stop)
+        solutions = _run(_whole_jobs(source, small, settings), source.workers, stop)
     rest = {
         number: problem
         for number, problem in enumerate(problems)

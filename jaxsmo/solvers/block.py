@@ -24,6 +24,8 @@ def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
     by_size = defaultdict(list)
     for number, block in requests.items():
         by_size[fitting(len(block.problem.sample), BLOCK_SIZES)].append(number)
+    if gram.backend.is_split or not gram.backend.is_cpu:  # there a call costs more than padding
+        by_size = defaultdict(list, {max(by_size): list(requests)})
     answers = {}
     for size, waiting in by_size.items():
         while waiting:

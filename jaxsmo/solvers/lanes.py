@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Indices
+from jaxsmo.arrays import AnyArray, Floats, Indices, bucket
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram
 from jaxsmo.pairs.update import at
@@ -34,6 +34,10 @@ class Block(NamedTuple):
 
 def lane_count(backend: Backend, size: int, waiting: int) -> int:
     """Return how many lanes to use: one of very few counts, since each is its own program."""
+    if backend.is_split:
+        devices, one = len(backend.devices), Backend(backend.devices[:1], backend.platform)
+        share = -(-waiting // devices)
+        return 1 if waiting == 1 else devices * min(lane_count(one, size, share), bucket(share, 1))
     if backend.is_cpu:
         lanes = max(_CPU_VARIABLES // size, 1) if size <= 512 else 1
         return lanes if waiting >= lanes else 1
@@ -102,6 +106,10 @@ def solve_blocks(
             errors[lane, : len(block.errors)] = block.errors
     max_steps = np.int32(min(block.max_steps for block in blocks))
     start = None if is_whole else errors.astype(K.dtype)
-    end = backend.run(_solve_lanes, K, batch, start, goals, max_steps)
+    arguments = K, batch, start, goals, max_steps
+    if backend.is_split and lanes > 1:
+        end = backend.run_split(_solve_lanes, (len(K) > 1, True, True, True, False), *arguments)
+    else:
+        end = backend.run(_solve_lanes, *arguments)
     beta, effect, steps = (np.asarray(field) for field in end)
     return batch, Iterate(beta, errors + effect, steps)

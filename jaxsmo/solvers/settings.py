@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from jaxsmo.arrays import Floats
 from jaxsmo.qp.solution import Status
 
 
@@ -23,6 +24,8 @@ class Settings:
     shrinking: bool = True
     # Called with the number of problems that have just finished, and a current gap.
     report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
+    # Called with a problem's number and its latest β.
+    note: Callable[[int, Floats], None] = field(default=lambda number, beta: None, compare=False)
 
     def limit_reached(self, steps: int) -> Status:
         """Return the limit that ends a problem after `steps`, or `RUNNING`."""

@@ -41,7 +41,7 @@ class Track:
     """The state of one problem in the block driver.
 
     `scale` is each variable's rounding scale, `dtype` that of the fast kernel values, and `steps`
-    what the problem has had already. See `Crawl` for `diagonal`.
+    what the problem has had already. `note` is told each new β. See `Crawl` for `diagonal`.
     """
 
     def __init__(
@@ -53,6 +53,7 @@ class Track:
         diagonal: Callable[[], Floats],
         dtype: type[np.floating],
         steps: int,
+        note: Callable[[Floats], None],
     ) -> None:
         self.problem, self.settings, self.steps = problem, settings, steps
         self.active = ActiveSet(problem)
@@ -61,7 +62,7 @@ class Track:
         self.products = Products(problem.sample)
         self.is_exact = dtype is np.float64 or self.crawl.is_crawling
         self.status = Status.RUNNING
-        self.gap = np.inf
+        self.gap, self._note = np.inf, note
         self._recent = np.zeros(len(scale), bool)
 
     def run(self) -> Course[Solution]:
@@ -198,6 +199,7 @@ class Track:
         gain = float(((beta - part.start) * (errors + new_errors)).sum()) / 2
         crawl.record(size, solved.steps, gap=self.gap, gain=gain)
         changed, change = active.move(places, part, beta)
+        self._note(active.all_beta)
         self._recent[:] = False
         self._recent[changed] = True
         self._account(changed, change)

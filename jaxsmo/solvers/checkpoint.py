@@ -1,0 +1,94 @@
+"""Saves a long solve's progress, so that a killed one can go on.
+
+A checkpoint is an .npz file: `format`, `version`, a `digest` of the problems, and the non-zero β
+as `problem`, `variable` and `value`. Any feasible β leads to the same optimum, so that is enough.
+"""
+
+import hashlib
+import os
+import threading
+import time
+import zipfile
+
+import numpy as np
+
+from jaxsmo.arrays import Floats
+from jaxsmo.qp.problem import DualProblem, make_feasible
+from jaxsmo.writing import FilePath, atomic, check_writable
+
+_FORMAT, _VERSION = "jaxsmo checkpoint", 1
+
+
+def _digest(problems: list[DualProblem]) -> str:
+    digest = hashlib.sha256()
+    for problem in problems:
+        for field in (problem.target, problem.lower, problem.upper, problem.sample):
+            digest.update(field.astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+class Checkpoint:
+    """The file at `path`, rewritten atomically at most once in `interval` seconds."""
+
+    def __init__(self, path: FilePath, interval: float, problems: list[DualProblem]) -> None:
+        check_writable(path)
+        self._path, self._interval, self._digest = path, interval, _digest(problems)
+        self._due, self._lock = time.monotonic() + interval, threading.Lock()
+        self._points: dict[int, Floats] = {}
+
+    def resume(self, problems: list[DualProblem]) -> list[DualProblem]:
+        """Start the problems where the file left them. Any other file is refused, and kept."""
+        if not os.path.exists(self._path):
+            return problems
+        name = f"checkpoint {os.fspath(self._path)!r}"
+        try:
+            with open(self._path, "rb") as stream, np.lib.npyio.NpzFile(stream) as stored:
+                kind, version, digest = (stored[k].item() for k in ("format", "version", "digest"))
+                owners, variables, values = (stored[k] for k in ("problem", "variable", "value"))
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
+            raise ValueError(f"{name} exists, and is not a whole jaxsmo checkpoint.") from error
+        if (kind, version) != (_FORMAT, _VERSION):
+            raise ValueError(f"{name} is of another kind, or from a newer jaxsmo.")
+        if digest != self._digest:
+            raise ValueError(f"{name} belongs to another fit. Delete it, or choose another path.")
+        resumed = list(problems)
+        numbers, starts = np.unique(owners, return_index=True)
+        for number, span in zip(
+            numbers, np.split(np.arange(len(owners)), starts[1:]), strict=False
+        ):
+            beta = np.bincount(variables[span], values[span], len(problems[number].start))
+            self._points[number] = make_feasible(problems[number], beta)
+            resumed[number] = problems[number]._replace(start=self._points[number])
+        return resumed
+
+    def note(self, number: int, beta: Floats) -> None:
+        """Remember a problem's latest β, and write the file if it is due."""
+        with self._lock:
+            if np.isfinite(beta).all():
+                self._points[number] = beta.copy()
+            if time.monotonic() >= self._due:
+                self._write()
+
+    def _write(self) -> None:
+        used = {n: np.flatnonzero(beta) for n, beta in sorted(self._points.items())}
+        if used:
+            with atomic(self._path) as stream:
+                np.savez(
+                    stream,
+                    format=_FORMAT,
+                    version=_VERSION,
+                    digest=self._digest,
+                    problem=np.repeat(list(used), [len(places) for places in used.values()]),
+                    variable=np.concatenate(list(used.values())),
+                    value=np.concatenate([self._points[n][places] for n, places in used.items()]),
+                )
+        self._due = time.monotonic() + self._interval
+
+    def close(self, *, is_done: bool) -> None:
+        """Delete the file if the fit is done, and otherwise bring it up to date."""
+        with self._lock:
+            if not is_done:
+                self._write()
+            elif os.path.exists(self._path):
+                os.remove(self._path)
+            self._due = np.inf

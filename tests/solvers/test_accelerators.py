@@ -1,0 +1,89 @@
+"""The accelerator code paths, run on the CPU, and their programs, lowered for CUDA and TPU."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+
+from jaxsmo import SVC, NuSVR
+from jaxsmo.backend import Backend
+from jaxsmo.gram.remote import DeviceMatrix
+from tests.truth import true_gap
+
+_r = np.random.default_rng(0)
+X = _r.normal(size=(1700, 3)).astype(np.float32).astype(float)
+signal = X[:, 0] * X[:, 1] + 0.3 * _r.normal(size=len(X))
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Make the CPU answer to "gpu" and "tpu". Returns the programs run there, by name and shape."""
+    named, run, programs = Backend.named, Backend.run, {}
+
+    def recording(self, function, *arguments, **static):
+        leaves = tuple((np.shape(x), str(x.dtype)) for x in jax.tree.leaves(arguments))
+        key = (function.__name__, leaves, str(static))
+        if not self.is_cpu and key not in programs:
+            platform = {"gpu": "cuda", "tpu": "tpu"}[self.platform]
+            with self.scope():
+                export = jax.export.export(
+                    jax.jit(partial(function, **static)), platforms=[platform]
+                )
+                programs[key] = export(*arguments).mlir_module()
+        return run(self, function, *arguments, **static)
+
+    def pretending(platform=None, count=1):
+        return Backend(named("cpu").devices, platform or "cpu")
+
+    monkeypatch.setattr(Backend, "named", pretending)
+    monkeypatch.setattr(Backend, "run", recording)
+    return programs
+
+
+@pytest.mark.parametrize("device", ["gpu", "tpu"])
+def test_programs_are_sound_for_the_platform(pretend, device):
+    cases = [
+        (SVC(C=30, gamma=0.5, multi_class="ovr"), X, np.digitize(signal, [-0.5, 0.5])),
+        (NuSVR(kernel="linear", C=0.3), X, signal),
+        (SVC(gamma=0.5), sparse.csr_array(X), signal > 0),
+    ]
+    for model, rows, y in cases:
+        model.set_params(device=device).fit(rows, y)
+        assert model.converged_ and true_gap(model, rows, y) <= 1e-3
+    assert {"_solve_lanes", "_blocks", "_add_tile"} <= {name for name, *_ in pretend}
+    products = [
+        line for text in pretend.values() for line in text.splitlines() if "dot_general " in line
+    ]
+    assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    for (name, *_), text in pretend.items():
+        assert "custom_call" not in text and "callback" not in text.split("#loc")[0], name
+        assert device == "gpu" or not re.search(r"[x<]f64", text), name
+
+
+def test_an_array_on_the_accelerator_is_used_in_place(pretend, monkeypatch):
+    fetched, fetch = [], DeviceMatrix.fetch
+    monkeypatch.setattr(
+        DeviceMatrix, "fetch", lambda s, rows: fetched.append(rows) or fetch(s, rows)
+    )
+    y, weight = X[:, 0] > 0, np.arange(len(X)) % 50
+    model = SVC(device="gpu").fit(jnp.asarray(X, jnp.float32), y, sample_weight=weight)
+    expected = SVC().fit(X, y, sample_weight=weight)
+    assert fetched and max(map(len, fetched)) < len(X) / 2
+    np.testing.assert_allclose(model.decision_function(X), expected.decision_function(X), atol=5e-3)
+    with pytest.raises(ValueError, match="X contains NaN"):
+        SVC(device="gpu").fit(jnp.asarray(X).at[0, 0].set(jnp.nan), y)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")
+def test_a_missing_device_says_how_to_install_it_but_old_models_predict():
+    with pytest.raises(ValueError, match=r"device='gpu'.*pip install.*cuda"):
+        SVC(device="gpu").fit(X[:50], signal[:50] > 0)
+    with pytest.raises(ValueError, match="n_devices=64"):
+        SVC(n_devices=64).fit(X[:50], signal[:50] > 0)
+    model = SVC().fit(X[:50], signal[:50] > 0)
+    expected = model.decision_function(X)
+    np.testing.assert_array_equal(model.set_params(device="gpu").decision_function(X), expected)

@@ -1,0 +1,72 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.spatial.distance import cdist
+from sklearn.base import clone
+from sklearn.metrics import pairwise
+from sklearn.model_selection import GridSearchCV
+
+from jaxsmo import SVC, SVR, kernels
+from jaxsmo.kernels import RBF, ChiSquared, Cosine, Laplacian, Linear, Polynomial, Sigmoid, Tanimoto
+
+_r = np.random.default_rng(0)
+X = _r.random((50, 4)) * (_r.random((50, 4)) < 0.7)
+X[0] = 0
+y = X[:, 0] + X[:, 1] > 0.7
+SCALES = np.array([0.1, 2.0, 0.0, 1.0])
+
+
+def tanimoto(A):
+    union = (A**2).sum(1)[:, None] + (A**2).sum(1) - A @ A.T
+    return A @ A.T / np.where(union > 0, union, 1)
+
+
+CASES = [
+    (Linear(), X @ X.T),
+    (Polynomial(0.5, 1.0, 2), pairwise.polynomial_kernel(X, degree=2, gamma=0.5)),
+    (Sigmoid(0.1, -1.0), pairwise.sigmoid_kernel(X, gamma=0.1, coef0=-1)),
+    (RBF(0.7), pairwise.rbf_kernel(X, gamma=0.7)),
+    (RBF(SCALES), np.exp(-cdist(X, X, "sqeuclidean", w=SCALES))),
+    (RBF(SCALES.tolist()), np.exp(-cdist(X, X, "sqeuclidean", w=SCALES))),
+    (Laplacian(0.7), pairwise.laplacian_kernel(X, gamma=0.7)),
+    (ChiSquared(0.7), pairwise.chi2_kernel(X, gamma=0.7)),
+    (Cosine(), pairwise.cosine_similarity(X)),
+    (Tanimoto(), tanimoto(X)),
+    (2 * RBF(0.7) + Linear(), 2 * pairwise.rbf_kernel(X, gamma=0.7) + X @ X.T),
+    (Laplacian(0.7) * Linear(), pairwise.laplacian_kernel(X, gamma=0.7) * (X @ X.T)),
+]
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("kernel", "K"), CASES)
+def test_a_kernel_fits_like_its_matrix(kernel, K, form):
+    expected = SVR(kernel="precomputed", tol=1e-9).fit(K, y).predict(K)
+    model = SVR(kernel=kernel, tol=1e-9).fit(form(X), y)
+    assert_allclose(model.predict(form(X)), expected, atol=1e-6)
+
+
+def test_kernel_classes_are_distinct_to_jit():
+    simple = [Linear(), Cosine(), Tanimoto(), RBF(), Laplacian(), ChiSquared(), kernels.Constant()]
+    for first, second in itertools.combinations([*simple, RBF() + RBF(), RBF() * RBF()], 2):
+        assert jax.tree.structure(first) != jax.tree.structure(second)
+
+
+def test_a_grid_search_reaches_nested_parameters():
+    model = SVC(kernel=RBF(1.0) * Laplacian(0.1))
+    search = GridSearchCV(model, {"kernel__first__gamma": [1e4, 1.0]}, cv=2).fit(X, y)
+    assert search.best_params_ == {"kernel__first__gamma": 1.0}
+    assert np.ptp(search.cv_results_["mean_test_score"]) > 0.1
+    assert clone(model).kernel == model.kernel == RBF(1.0) * Laplacian(0.1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows", "message"),
+    [("chi2", X - 1, "Negative values"), (RBF(-1.0), X, "gamma"), (RBF(SCALES[:2]), X, "gamma")],
+)
+def test_misuse_is_refused(kernel, rows, message):
+    with pytest.raises(ValueError, match=message):
+        SVC(kernel=kernel).fit(rows, y)
