@@ -3,6 +3,7 @@
 import copy
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,9 +15,10 @@ from jaxsmo.estimators import swarm
 from jaxsmo.estimators.base import BaseSVM, Task
 from jaxsmo.estimators.candidates import Candidate, grouped
 from jaxsmo.estimators.folds import Fold
-from jaxsmo.estimators.ladders import Engine, Ladders, Rung
+from jaxsmo.estimators.ladders import Engine, Ladders, Rung, is_dear
 from jaxsmo.estimators.tables import Table
 from jaxsmo.gram.sources import AnyKernel, Source
+from jaxsmo.kernels import Kernel
 from jaxsmo.qp.solution import Status
 from jaxsmo.solvers.settings import Settings
 
@@ -45,6 +47,13 @@ class Job:
             int(end.status) == Status.CONVERGED for end in ends
         )
 
+    def own(self, source: Source) -> Source:
+        """Return the family's `source` with this job's kernel."""
+        if self.kernel is source.kernel:
+            return source
+        assert isinstance(self.kernel, Kernel)
+        return source.with_kernel(self.kernel)
+
     def scores(self) -> Floats:
         """Return the model's (h, p) scores of the rung's rows."""
         task, rung = self.task, self.rung
@@ -58,8 +67,7 @@ class Job:
     def adopt(self, table: Table, source: Source) -> Any:
         """Return the fitted estimator, with every attribute that `fit` would have set."""
         model, task, ends = self.model, self.task, self.rung.solutions
-        if self.candidate.kernel_varies:
-            source = source.with_kernel(self.kernel)  # type: ignore[arg-type]
+        source = self.own(source)
         model._adopt(table.describe(model, self.rows), source, task, ends[: len(task.problems)])
         if task.extras:
             model._use_extras(source, self.rows, task, ends[len(task.problems) :])
@@ -79,8 +87,15 @@ class Poser:
         rows, scored = table.locate(fold, self.scores_train)
         y = None if fold.y is None else np.asarray(fold.y)[fold.train]
         weight = table.weight[rows]
-        if self._kernel is None or (candidate.kernel_varies and self._kernel[0] != number):
+        if not weight.any():
+            raise ValueError("sample_weight is zero on all the training rows.")
+        if self._kernel is None:
             self._kernel = number, table.kernel(model, rows, weight)
+        elif candidate.kernel_varies and self._kernel[0] != number:
+            gamma = table.quick_gamma(rows, weight) if len(rows) <= swarm.LARGEST else None
+            last: Any = self._kernel[1]
+            kernel = replace(last, gamma=gamma) if gamma else table.kernel(model, rows, weight)
+            self._kernel = number, kernel
         key = None
         is_small = len(rows) <= swarm.LARGEST
         if is_small and not needs_model and y is not None and y.ndim == 1 and not table.is_weighted:
@@ -91,8 +106,6 @@ class Poser:
         if key in self._posed:
             model, task = self._posed[key]
         else:
-            if not weight.any():
-                raise ValueError("sample_weight is zero on all the training rows.")
             model = copy.copy(model)
             task = model._pose(y, weight)
             if key:
@@ -104,75 +117,78 @@ class Poser:
 
 
 class Batch:
-    """Jobs that are solved together. `kernels` counts those that the whole table will serve."""
+    """Jobs that are solved together, on a `source` with the kernel that rounds worst.
 
-    def __init__(self, table: Table, jobs: list[Job], kernels: int) -> None:
-        self.table, self.jobs, self._kernels, self.seconds = table, jobs, kernels, 0.0
-        self._model = jobs[0].candidate.model
-        # The largest gamma rounds worst.
-        widest = jobs[0].kernel
-        if jobs[0].candidate.kernel_varies:
-            widest = max((job.kernel for job in jobs), key=lambda kernel: kernel.gamma)
-        self.source = self._model._source(widest, table.X)
-        rungs = [job.rung for job in jobs]
-        self._is_crowd = (
-            isinstance(self._model.kernel, str)
-            and swarm.can_serve(self.source)
-            and swarm.is_crowd(
-                [problem for rung in rungs for problem in rung.problems],
-                [rung.scored for rung in rungs],
-            )
+    `values` is about how many kernel values all the batches over the table will read.
+    """
+
+    def __init__(self, table: Table, jobs: list[Job], source: Source, values: float) -> None:
+        self.table, self.jobs, self.source, self.seconds = table, jobs, source, 0.0
+        self._candidate, self._settings = jobs[0].candidate, jobs[0].model._settings()
+        self._served = table.dots.serve(source, values, self._settings.cache_bytes // 2)
+        if self._served is not source:
+            self._settings = replace(self._settings, cache_bytes=self._settings.cache_bytes // 2)
+        self.is_crowd = swarm.can_serve(self._served) and swarm.is_crowd(
+            [problem for job in jobs for problem in job.rung.problems],
+            [job.rung.scored for job in jobs],
         )
 
-    def parts(self) -> list["Batch"]:
-        """Split the batch by kernel, unless one program can take them all."""
-        groups = grouped(self.jobs, lambda job: id(job.kernel))
-        if self._is_crowd or len(groups) == 1:
-            return [self]
-        return [Batch(self.table, jobs, self._kernels * len(groups)) for jobs in groups]
-
-    def solve(self, workers: int, stop: threading.Event) -> None:
-        """Solve the jobs, beside other batches on `workers` threads, unless `stop` is set."""
+    def solve(self, threads: int, cache_lock: threading.Lock, stop: threading.Event) -> None:
+        """Solve the jobs unless `stop` is set, with other batches on `threads` threads in all."""
 
         def report(finished: int, gap: float) -> None:
             if stop.is_set():
                 raise InterruptedError("The search was stopped.")
 
-        began, model, jobs = time.perf_counter(), self._model, self.jobs
-        settings = model._settings()
-        budget = settings.cache_bytes
-        settings = replace(settings, report=report, cache_bytes=budget // workers)
-        if self._is_crowd:
-            self._solve_crowd(settings)
-        else:
-            sizes = [len(problem.sample) for job in jobs for problem in job.rung.problems]
-            values = self._kernels * sum(n * min(n, _VALUES_PER_VARIABLE) for n in sizes)
-            source = self.table.dots.serve(self.source, values, budget)
-            engine: Engine = partial(model._solve, source)
-            may_warm_start = jobs[0].candidate.may_warm_start
-            is_direct = source is self.source and source.backend.is_cpu
-            if may_warm_start and is_direct and swarm.can_serve(source):
-                engine = partial(swarm.Swarm(source).solve, otherwise=engine)
-            ladders = grouped(jobs, lambda job: (job.number, job.candidate.ladder_key))
-            Ladders(source, engine, settings, may_warm_start).climb(
-                [sorted((job.rung for job in jobs), key=lambda r: r.height) for jobs in ladders]
-            )
-        self.seconds = time.perf_counter() - began
+        source, budget = self._served, self._settings.cache_bytes
+        # Dear values that overflow a thread's share of the cache get all of it, in turn.
+        is_greedy = is_dear(source) and 8 * source.count**2 > budget // threads
+        budget //= 1 if is_greedy else threads
+        settings = replace(self._settings, report=report, cache_bytes=budget)
+        with cache_lock if is_greedy else nullcontext():
+            report(0, 0.0)
+            began = time.perf_counter()
+            (self._solve_crowd if self.is_crowd else self._solve_ladders)(settings)
+            self.seconds = time.perf_counter() - began
+
+    def _solve_ladders(self, settings: Settings) -> None:
+        source, may_warm_start = self._served, self._candidate.may_warm_start
+        engine: Engine = partial(self._candidate.model._solve, source)
+        if may_warm_start and source.backend.is_cpu and swarm.can_serve(source):
+            engine = partial(swarm.Swarm(source).solve, otherwise=engine)
+        ladders = grouped(self.jobs, lambda job: (job.number, job.candidate.ladder_key))
+        Ladders(source, engine, settings, may_warm_start).climb(
+            [sorted((job.rung for job in jobs), key=lambda rung: rung.height) for jobs in ladders]
+        )
 
     def _solve_crowd(self, settings: Settings) -> None:
         jobs = [job for job in self.jobs for _ in job.rung.problems]
         lanes = [
-            swarm.Lane(job.kernel, problem, job.rung.scored)
+            swarm.Lane(job.kernel if job.candidate.kernel_varies else None, p, job.rung.scored)
             for job in self.jobs
-            for problem in job.rung.problems
+            for p in job.rung.problems
         ]
-        results = swarm.Swarm(self.source).solve_crowd(lanes, settings)
+        results = swarm.Swarm(self._served).solve_crowd(lanes, settings)
         for job, lane, (end, values) in zip(jobs, lanes, results, strict=True):
             if int(end.status) == Status.RUNNING and job.candidate.may_warm_start:
-                source, problem = self.source.with_kernel(lane.kernel), lane.problem
-                steps, problem = end.steps, problem._replace(start=end.beta.copy())
-                (end,) = self._model._solve(source, [problem], settings)
+                source = job.own(self.source)
+                steps, problem = end.steps, lane.problem._replace(start=end.beta.copy())
+                (end,) = job.model._solve(source, [problem], settings)
                 end = end._replace(steps=steps + end.steps)
                 values = source.expand(lane.scored, problem.sample, end.beta)
             job.rung.solutions.append(end)
             job.rung.values.append(values)
+
+
+def batches(table: Table, jobs: list[Job], families: int) -> list[Batch]:
+    """Group one of the table's `families` by kernel, unless one program can take it all."""
+    groups = grouped(jobs, lambda job: id(job.kernel))
+    kernels: list[Any] = [group[0].kernel for group in groups]
+    widest = max(kernels, key=lambda kernel: kernel.gamma) if len(groups) > 1 else kernels[0]
+    source = jobs[0].model._source(widest, table.X)
+    sizes = [len(problem.sample) for job in jobs for problem in job.rung.problems]
+    values = families * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
+    whole = Batch(table, jobs, source, values)
+    if whole.is_crowd or len(groups) == 1:
+        return [whole]
+    return [Batch(table, group, group[0].own(source), values) for group in groups]

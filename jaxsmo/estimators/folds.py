@@ -34,7 +34,7 @@ def take_rows(estimator: Any, X: Any, rows: Indices, train: Indices) -> Any:
     """Return `rows` of X. A precomputed matrix also keeps only the `train` columns."""
     if not get_tags(estimator).input_tags.pairwise:
         return take(X, rows)
-    if len(shape := getattr(X, "shape", ())) != 2 or shape[0] != shape[1]:
+    if getattr(X, "shape", None) != (row_count(X),) * 2:
         raise ValueError("A precomputed kernel X must be a square array.")
     return X[np.ix_(rows, train)] if sparse.issparse(X) else np.asarray(X)[np.ix_(rows, train)]
 

@@ -54,6 +54,11 @@ class Rung:
     values: list[Floats] = field(default_factory=list)  # (h,) each problem's Kβ at those rows
 
 
+def is_dear(source: Source) -> bool:
+    """Whether the engine would cache this source's values."""
+    return source.backend.is_cpu and source.fast.cost > _DEAR and not source.is_linear
+
+
 def _room(needed: int, count: int) -> int:
     """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
     wanted = int(_PLACES_PER_VECTOR * needed) + _SPARE_PLACES
@@ -147,8 +152,7 @@ class Ladders:
 
     @property
     def _is_cold(self) -> bool:
-        is_dear = self.source.backend.is_cpu and self.source.fast.cost > _DEAR
-        return is_dear or not self.may_warm_start
+        return is_dear(self.source) or not self.may_warm_start
 
     def climb(self, ladders: list[list[Rung]]) -> None:
         """Fill in every rung. A ladder's rungs ascend, and differ only in their boxes or sums."""

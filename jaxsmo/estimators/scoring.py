@@ -5,7 +5,8 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Generator, Hashable, Iterable
+from contextlib import closing
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -73,6 +74,14 @@ class Scores(NamedTuple):
     train: dict[str, Floats]
     fit_time: Floats
     score_time: Floats
+
+
+class _Record(NamedTuple):
+    candidate: int
+    fold: int
+    seconds: tuple[float, float]  # to fit, and to score the test rows
+    scores: list[dict[str, float]]  # for each of the trial's parts
+    error: str  # empty if the fit succeeded
 
 
 class Scoring:
@@ -148,47 +157,41 @@ class Scoring:
             self._known[key] = score
         return {name: _number(score)}
 
-    def collect(self, trials: Iterable[Trial], routed: Routed, count: int) -> Scores:
+    def _record(self, trial: Trial, routed: Routed, count: int) -> _Record:
+        if trial.error is not None and self.error_score == "raise":
+            raise trial.error
+        error = "".join(traceback.format_exception_only(trial.error)) if trial.error else ""
+        began, seconds, scores = time.perf_counter(), 0.0, []
+        for part in trial.parts:
+            found: dict[str, float] = {}
+            for name, params in routed.score.items():
+                params = params and take_params(params, part.rows, count)
+                found |= self._score(name, trial.model, part, params)
+            scores.append(found)
+            seconds = seconds or time.perf_counter() - began
+        return _Record(trial.candidate, trial.fold, (trial.seconds, seconds), scores, error)
+
+    def collect(self, trials: Generator[Trial], routed: Routed, count: int) -> Scores:
         """Score trials on data of `count` rows. Failed fits get `error_score`, and one warning."""
-        records: list[tuple[int, int, float, float, list[dict[str, Any]]]] = []
-        errors: Counter[str] = Counter()
-        sides = 1
-        for trial in trials:
-            if trial.error is not None:
-                if self.error_score == "raise":
-                    raise trial.error
-                errors["".join(traceback.format_exception_only(trial.error))] += 1
-            began = time.perf_counter()
-            scores: list[dict[str, Any]] = [{} for _ in trial.parts]
-            seconds, sides = 0.0, max(sides, len(scores))
-            for part, found in zip(trial.parts, scores, strict=True):
-                for name, params in routed.score.items():
-                    params = params and take_params(params, part.rows, count)
-                    found |= self._score(name, trial.model, part, params)
-                seconds = seconds or time.perf_counter() - began
-            records.append((trial.candidate, trial.fold, trial.seconds, seconds, scores))
-        self._report(errors, len(records))
-        records.sort(key=lambda record: record[:2])
-        *_, fit_time, score_time, results = zip(*records, strict=True)
+        with closing(trials):
+            records = [self._record(trial, routed, count) for trial in trials]
+        self._report(Counter(record.error for record in records if record.error), len(records))
+        records.sort(key=lambda record: (record.candidate, record.fold))
         # A callable that returns a dict names its metrics only when it succeeds.
-        names = max(
-            (r[0] for r in results if r), key=lambda found: ("score" not in found, len(found))
-        )
+        found = [list(record.scores[0]) for record in records if not record.error]
+        names = next((names for names in found if names != ["score"]), found[0])
+        sides = max(len(record.scores) for record in records)
 
         def table(values: Iterable[float]) -> Floats:
-            return np.fromiter(values, float).reshape(records[-1][0] + 1, -1)
+            return np.fromiter(values, float).reshape(records[-1].candidate + 1, -1)
 
-        test, train = (
-            {
-                name: table(
-                    r[side].get(name, self.error_score) if r else self.error_score for r in results
-                )
-                for name in names
-                if side < sides
-            }
-            for side in range(2)
-        )
-        return Scores(test, train, table(fit_time), table(score_time))
+        def column(side: int, name: str) -> Floats:
+            scores = ({} if record.error else record.scores[side] for record in records)
+            return table(score.get(name, self.error_score) for score in scores)
+
+        test, train = ({n: column(side, n) for n in names if side < sides} for side in range(2))
+        fit_time, score_time = map(table, zip(*(record.seconds for record in records), strict=True))
+        return Scores(test, train, fit_time, score_time)
 
     def _report(self, errors: Counter[str], fits: int) -> None:
         details = "".join(f"\n{count} raised {error.strip()}" for error, count in errors.items())

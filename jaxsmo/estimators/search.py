@@ -18,12 +18,12 @@ from jaxsmo.estimators.scoring import Routed, Scores, Scoring, is_routing, route
 from jaxsmo.estimators.trials import Trials
 
 
-def _parameter_column(settings: list[dict[str, Any]], name: str) -> np.ma.MaskedArray:
+def _parameter_column(settings: list[dict[str, Any]], name: str) -> Any:
     """Return each candidate's value of a parameter, masked where it has none."""
     values = {place: params[name] for place, params in enumerate(settings) if name in params}
     is_numeric = all(isinstance(v, int | float | np.number | np.bool_) for v in values.values())
     dtype = np.array(list(values.values())).dtype if is_numeric else object
-    column = np.ma.masked_all(len(settings), dtype)
+    column = np.ma.MaskedArray(np.empty(len(settings), dtype), mask=True)
     for place, value in values.items():
         column[place] = value
     return column
@@ -103,7 +103,7 @@ class GridSearchCV(model_selection.GridSearchCV):  # type: ignore[misc]
             began, best = time.perf_counter(), clone(candidates[self.best_index_].estimator)
             best.fit(X, y, **routed.fit)
             self.best_estimator_, self.refit_time_ = best, time.perf_counter() - began
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             if hasattr(best, "feature_names_in_"):
                 self.feature_names_in_ = best.feature_names_in_
         is_lone = self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, fitting, is_sparse
 from jaxsmo.gram.sources import Source
+from jaxsmo.gram.stored import in_place_of
 from jaxsmo.kernels import Kernel
 from jaxsmo.pairs.update import at
 from jaxsmo.qp.problem import DualProblem, stack
@@ -35,7 +36,7 @@ _LARGEST_ALONE = 1024
 # A crowd's size is rounded up to this, a whole number of vector registers.
 _GRAIN = 16
 # Past this many columns, gathering shared kernel values beats computing each problem's own.
-_WIDEST = 128
+_WIDEST = 200
 # Steps for each variable after which a problem is crawling, and is left to the engine.
 _STEPS = 60
 
@@ -43,7 +44,7 @@ _STEPS = 60
 class Lane(NamedTuple):
     """A problem, its kernel and the (h,) rows at which Kβ is wanted; or a batch of those."""
 
-    kernel: Any
+    kernel: Any  # `None` for the source's own
     problem: DualProblem
     scored: AnyArray
 
@@ -69,10 +70,17 @@ def is_crowd(problems: list[DualProblem], scored: list[Indices]) -> bool:
     )
 
 
-def _solve_one(
-    rows: Array, scale: Array, tol: Array, limit: Array, lane: Lane
-) -> tuple[Solution, Array]:
-    kernel, problem, scored = lane
+class _Shared(NamedTuple):
+    kernel: Kernel  # the source's
+    rows: AnyArray  # (n, d)
+    scale: AnyArray  # (n,) of their rounding
+    tol: AnyArray
+    limit: AnyArray  # of the steps
+
+
+def _solve_one(shared: _Shared, lane: Lane) -> tuple[Solution, Array]:
+    (outer, rows, scale, tol, limit), (kernel, problem, scored) = shared, lane
+    kernel = outer if kernel is None else in_place_of(outer, kernel)
     own = rows[problem.sample]
     K = kernel(own, own)
     advance = partial(step, partial(at, K), K.diagonal(), problem, Goal(AIM * tol, 0.0))
@@ -84,9 +92,9 @@ def _solve_one(
     return solution, (kernel(rows[scored], own) * beta).sum(1)
 
 
-def _solve_all(shared: tuple[Array, ...], lanes: Lane, count: Array, *, in_turn: bool) -> Any:
+def _solve_all(shared: _Shared, lanes: Lane, count: Array, *, in_turn: bool) -> Any:
     """Return `_solve_one` of at least the first `count` lanes."""
-    one = partial(_solve_one, *shared)
+    one = partial(_solve_one, shared)
     if not in_turn:
         return jax.vmap(one)(lanes)
 
@@ -107,6 +115,8 @@ class Swarm:
         rows = aligned((length, source.X.shape[1]), np.float64, zero=True)
         scale = aligned((length,), np.float64, zero=True)
         rows[: source.count], scale[: source.count] = source.shifted_rows(), source.rounding_scale
+        assert isinstance(source.kernel, Kernel)
+        self._kernel = source.kernel.astype(np.float64)
         self._rows = (rows, scale) if source.backend.is_cpu else source.backend.put((rows, scale))
 
     def _run(
@@ -126,7 +136,7 @@ class Swarm:
             )
             for scored, lane in zip(batch.scored, part, strict=False):
                 scored[: len(lane.scored)] = lane.scored
-            arguments = (*self._rows, *limits), batch, np.int32(len(part))
+            arguments = _Shared(self._kernel, *self._rows, *limits), batch, np.int32(len(part))
             results = backend.run(_solve_all, *arguments, in_turn=backend.is_cpu)
             ends, values = jax.tree.map(np.asarray, results)
             settings.report(len(part), float(ends.gap.max()))
@@ -153,13 +163,11 @@ class Swarm:
         for number, problem in enumerate(problems):
             if len(problem.sample) <= _LARGEST_ALONE:
                 by_size[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
-        kernel, no_rows = self._source.kernel, np.zeros(0, np.intp)
-        assert isinstance(kernel, Kernel)
-        kernel = kernel.astype(np.float64)
+        no_rows = np.zeros(0, np.intp)
         ends: dict[int, Solution] = {}
         rest = dict(enumerate(problems))
         for size, numbers in by_size.items():
-            lanes = [Lane(kernel, problems[number], no_rows) for number in numbers]
+            lanes = [Lane(None, problems[number], no_rows) for number in numbers]
             results = self._run(lanes, (_FEW, size, 0), settings)
             for number, (end, _) in zip(numbers, results, strict=True):
                 ends[number] = end

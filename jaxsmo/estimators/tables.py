@@ -1,6 +1,7 @@
 """The rows that many fits share: validated once, and passed once through a pipeline's steps."""
 
 import copy
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from jaxsmo.arrays import Floats, Indices, is_sparse, padded, row_count, select
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.estimators.folds import Fold, take, take_params
+from jaxsmo.gram.remote import row_moments
 from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.gram.stored import StoredDots
 
@@ -52,6 +54,29 @@ class Table:
         """Return the kernel of a fit on `rows`. No other row has a say in `gamma="scale"`."""
         return inputs.make_kernel(model, self.X, np.bincount(rows, weight, len(self.weight)))
 
+    @cached_property
+    def _row_moments(self) -> tuple[Floats, Floats]:
+        """Each row's mean and variance, which are exact for a constant row."""
+        with np.errstate(all="ignore"):
+            sums, squares = row_moments(self.X, self.X[:, :1])
+            shifts = sums / self.X.shape[1]
+            return self.X[:, 0] + shifts, squares / self.X.shape[1] - shifts**2
+
+    def quick_gamma(self, rows: Indices, weight: Floats) -> float | None:
+        """Return what `gamma="scale"` comes to on `rows`, without a pass over their entries.
+
+        `None` leaves an unusual case to `kernel`.
+        """
+        if is_sparse(self.X) or not weight[0]:
+            return None
+        (means, variances), share = self._row_moments, weight / weight.sum()
+        with np.errstate(all="ignore"):
+            shifts = means[rows] - means[rows[0]]
+            variance = float(
+                (share * (variances[rows] + shifts**2)).sum() - (share * shifts).sum() ** 2
+            )
+        return 1 / (self.X.shape[1] * variance) if 0 < variance < np.inf else None
+
     def describe(self, model: BaseSVM, rows: Indices) -> Any:
         """Set what validation would have recorded on `model`, and return its training rows."""
         for name in ("n_features_in_", "feature_names_in_"):
@@ -81,8 +106,7 @@ class TransformedTable(Table):
         self._pipeline.steps = [*self._pipeline.steps[:-1], (name, recorder := _Recorder(model))]
         params = take_params(params, fold.train, row_count(X))
         self._pipeline.fit(take(X, fold.train), take(fold.y, fold.train), **params)
-        rows, params = vars(recorder).pop("seen_")
-        recorder.is_fitted_ = True
+        (rows, params), recorder.seen_ = recorder.seen_, (None, {})
         super().__init__(model, rows, **params)
         parts = [self.X]
         for part in np.split(scored, [len(fold.test)]):

@@ -8,8 +8,9 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from jaxsmo.arrays import Indices, row_count
 from jaxsmo.backend import Backend
 from jaxsmo.estimators.base import Scored
 from jaxsmo.estimators.candidates import Candidate, grouped
-from jaxsmo.estimators.families import Batch, Job, Poser
+from jaxsmo.estimators.families import Batch, Job, Poser, batches
 from jaxsmo.estimators.folds import Fold, take, take_params, take_rows
 from jaxsmo.estimators.tables import Table, TransformedTable
 
@@ -74,35 +75,38 @@ class Trials:
     scores_train: bool = False
     verbose: int = 0
 
-    def run(self, folds: Iterable[Fold], count: int) -> Iterator[Trial]:
-        """Yield a trial for every candidate and fold, in no set order. `count` sizes the bar."""
-        trials = self._run(folds)
-        if self.verbose:
-            trials = iter(tqdm(trials, "SMO", count * len(self.candidates), unit="fit"))
-        return trials
+    def run(self, folds: Iterable[Fold], count: int) -> Generator[Trial]:
+        """Yield a trial for every candidate and fold, in no set order. `count` sizes the bar.
 
-    def _run(self, folds: Iterable[Fold]) -> Iterator[Trial]:
+        Closing the generator stops the work in progress.
+        """
+        with closing(self._run(folds)) as trials:
+            total = count * len(self.candidates)
+            yield from tqdm(trials, "SMO", total, unit="fit") if self.verbose else trials
+
+    def _run(self, folds: Iterable[Fold]) -> Generator[Trial]:
         """Pose and score in this thread, while others solve."""
-        batched = [candidate.model for candidate in self.candidates if candidate.is_batched]
-        workers = min((Backend.available(model.device).workers for model in batched), default=1)
-        pool, stop, device = (
-            ThreadPoolExecutor(workers),
-            threading.Event(),
-            jax.default_device.value,
-        )
+        models = [candidate.model for candidate in self.candidates if candidate.is_batched]
+        workers = min((Backend.available(model.device).workers for model in models), default=1)
+        # With a spare thread, no core idles while the last few batches finish.
+        threads = workers + (workers > 1)
+        if any(model.n_devices != 1 for model in models):
+            threads = 1  # programs that span devices must start in the same order on each
+        pool, stop, lock = ThreadPoolExecutor(threads), threading.Event(), threading.Lock()
+        device = jax.default_device.value
         running: deque[tuple[Batch, Future[None]]] = deque()
 
         def solve(batch: Batch) -> None:
             with jax.default_device(device):  # a new thread does not inherit it
-                batch.solve(workers, stop)
+                batch.solve(threads, lock, stop)
 
         try:
-            for work in self._plan(folds, workers):
+            for work in self._plan(folds, in_flight=2 * threads):
                 if isinstance(work, _Single):
                     yield self._fit(*work)
                     continue
                 running.append((work, pool.submit(solve, work)))
-                if len(running) > 2 * workers:
+                if len(running) == 2 * threads:
                     yield from self._collect(*running.popleft())
             while running:
                 yield from self._collect(*running.popleft())
@@ -110,7 +114,7 @@ class Trials:
             stop.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _plan(self, folds: Iterable[Fold], workers: int) -> Iterator[Batch | _Single]:
+    def _plan(self, folds: Iterable[Fold], in_flight: int) -> Iterator[Batch | _Single]:
         groups = grouped(self.candidates, lambda c: c.table_key if c.is_batched else None)
         numbered = enumerate(folds)
         tables: dict[int, Table | None] = {}
@@ -119,11 +123,11 @@ class Trials:
                 if group[0].is_batched and group[0].estimator is not group[0].model:
                     for number, fold in some:
                         table = self._table(group, fold)
-                        yield from self._batches(table, group, [(number, fold)], workers)
+                        yield from self._batches(table, group, [(number, fold)], in_flight)
                 else:
                     if place not in tables:
                         tables[place] = self._table(group, None)
-                    yield from self._batches(tables[place], group, some, workers)
+                    yield from self._batches(tables[place], group, some, in_flight)
 
     def _needs_model(self, candidate: Candidate) -> bool:
         return self.needs_model or bool(getattr(candidate.model, "probability", False))
@@ -149,15 +153,16 @@ class Trials:
         table: Table | None,
         group: list[Candidate],
         folds: list[tuple[int, Fold]],
-        workers: int,
+        in_flight: int,
     ) -> Iterator[Batch | _Single]:
+        """Pose the jobs, and cut them so that `in_flight` batches fit the budget together."""
         if table is None:
             yield from (_Single(candidate, *fold) for fold in folds for candidate in group)
             return
         families = grouped(group, lambda candidate: candidate.family_key)
         for family in families:
             poser, model = Poser(table, self.scores_train), family[0].model
-            budget = Backend.named("cpu").cache_bytes(model.cache_size) / (2 * workers + 1)
+            budget = Backend.named("cpu").cache_bytes(model.cache_size) / in_flight
             room = budget / (_BYTES_PER_ROW * len(table.weight))
             jobs: list[Job] = []
             problems = 0
@@ -215,8 +220,8 @@ class Trials:
         return Trial(candidate.number, number, seconds, model, self._parts(model, fold))
 
 
-def _seal(table: Table, jobs: list[Job], kernels: int) -> list[Batch] | list[_Single]:
+def _seal(table: Table, jobs: list[Job], families: int) -> list[Batch] | list[_Single]:
     try:
-        return Batch(table, jobs, kernels).parts() if jobs else []
+        return batches(table, jobs, families) if jobs else []
     except Exception:
         return [_Single(job.candidate, job.number, job.fold) for job in jobs]

@@ -5,7 +5,8 @@ and only then are `n_jobs` and `pre_dispatch` used.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -63,11 +64,12 @@ class _Validation:
         return scores.test["score"]
 
 
-def _succeeded(trials: Iterable[Trial]) -> Iterator[Trial]:
-    for trial in trials:
-        if trial.error is not None:
-            raise trial.error
-        yield trial
+def _succeeded(trials: Generator[Trial]) -> Iterator[Trial]:
+    with closing(trials):
+        for trial in trials:
+            if trial.error is not None:
+                raise trial.error
+            yield trial
 
 
 def cross_val_score(

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 from sklearn import model_selection, svm
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
@@ -21,6 +22,7 @@ NAMES = ["cross_val_score", "cross_val_predict", "permutation_test_score"]
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.permutation(np.arange(75) % 3)
 X = RANDOM.normal(size=(75, 3)) + 1.5 * np.eye(3)[LABELS]
+WIDE = RANDOM.normal(size=(75, 300)) + 1
 BINARY = (LABELS == 0).astype(int)
 
 
@@ -140,6 +142,28 @@ def test_permutation_scores_match(name, y, options, only_batches):
     )
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows"),
+    [
+        ("rbf", WIDE),
+        ("linear", WIDE),
+        ("rbf", sparse.csr_matrix(X.clip(0))),
+        ("precomputed", X @ X.T),
+        ("rbf", np.full((75, 3), 0.1)),
+    ],
+)
+def test_permutations_of_other_forms_of_rows(kernel, rows, only_batches):
+    def make(module):
+        return module.SVC(kernel=kernel, C=0.1, tol=TOL)
+
+    def score(model, X, y):
+        return model.decision_function(X)[y == 1].mean()
+
+    options = {"n_permutations": 26, "scoring": score}
+    ours, theirs = both("permutation_test_score", make, rows, BINARY, **options)
+    np.testing.assert_allclose(ours[1], theirs[1], atol=1e-3)
 
 
 @given(st.lists(st.integers(3, 9), min_size=2, max_size=4), st.sampled_from([None, 0, 1]))
