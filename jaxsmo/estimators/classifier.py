@@ -233,7 +233,7 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
         if self._coding != "ovr":
             return np.asarray(np.abs(scores).min(1))
         best = np.partition(scores, -2, axis=1)
-        return np.asarray(best[:, -1] - best[:, -2]) / 2
+        return np.asarray((best[:, -1] - best[:, -2]) / 2)
 
     def decision_function(self, X: Any) -> Floats:
         """Return (n,) scores for two classes, positive for `classes_[1]`, and otherwise (n, k).

@@ -33,6 +33,8 @@ _PLACES_PER_VECTOR, _SPARE_PLACES = 1.3, 24
 _SEED, _SEEDED = 256, range(513, 4097)
 # Attempts on a part of the rows, after which the engine gets the whole problem.
 _ATTEMPTS = 6
+# Steps for each variable after which a second attempt would cost more than parts save.
+_CRAWLING_STEPS = 30
 # Above a rung that took this many steps, a missing row would waste much work. So the first
 # attempts stop at these gaps, each followed by an exact solve on the free variables.
 _HARD_STEPS, _ROUGH_GAPS = 1000, (0.1, 0.02)
@@ -122,7 +124,7 @@ class _Climber:
         if self.errors is None:
             if may_seed and count in _SEEDED and not self.problem.start.any():
                 self.part = np.arange(_SEED) * count // _SEED
-        else:
+        elif self.solution.steps <= _CRAWLING_STEPS * count:
             pressure = np.where(self.problem.start != 0, np.inf, self.pressure(self.errors))
             if size := _room(int(np.count_nonzero(pressure > 0)), len(pressure)):
                 self.part = np.sort(np.argpartition(pressure, -size)[-size:])

@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn import model_selection, svm
 from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import accuracy_score, make_scorer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GroupKFold, KFold
@@ -202,8 +202,8 @@ def test_a_step_that_transforms_training_rows_differently(single_fits):
 
 def test_other_estimators_alone_and_among_ours():
     X, y = data()
-    compare(lambda m: LogisticRegression(), {"C": [0.1, 1.0]}, X, y)
-    grid = [{"svc": [LogisticRegression()], "svc__C": [0.1]}, {"svc__C": [0.3, 3.0]}]
+    compare(lambda m: RidgeClassifier(), {"alpha": [0.1, 1.0]}, X, y)
+    grid = [{"svc": [RidgeClassifier()], "svc__alpha": [0.1]}, {"svc__C": [0.3, 3.0]}]
     compare(lambda m: make_pipeline(StandardScaler(), m.SVC(tol=TOL)), grid, X, y)
 
 
@@ -238,14 +238,17 @@ def test_a_scorer_sees_the_model_that_fit_would_give(model, y, single_fits):
         )
 
 
-@pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR"])
-def test_rungs_solved_on_a_part_of_the_rows_are_optimal_on_all(name, single_fits):
+@pytest.mark.parametrize(
+    ("name", "grid"),
+    [
+        ("SVC", {"C": [1.0, 10.0, 100.0, 400.0]}),
+        ("NuSVC", {"nu": [0.2, 0.3]}),
+        ("SVR", {"C": [1.0, 8.0], "epsilon": [0.4]}),
+    ],
+)
+def test_rungs_solved_on_a_part_of_the_rows_are_optimal_on_all(name, grid, single_fits):
     X, y = data(900)
-    X[:, 0] += 2 * y
-    grid = (
-        {"nu": [0.1, 0.2]} if name == "NuSVC" else {"C": [1.0, 8.0, 2000.0][: 2 + (name == "SVC")]}
-    )
-    options = {"epsilon": 0.4} if name == "SVR" else {}
+    X[:, 0] -= y
     gaps = []
 
     def true_gap(model, held, _):
@@ -260,7 +263,7 @@ def test_rungs_solved_on_a_part_of_the_rows_are_optimal_on_all(name, single_fits
         gaps.append(max(excess[is_below].max(), -excess[beta != 0].min()))
         return 0.0
 
-    model = getattr(jaxsmo, name)(gamma=0.2, **options)
+    model = getattr(jaxsmo, name)(gamma=0.2)
     jaxsmo.GridSearchCV(model, grid, scoring=true_gap, cv=3, refit=False).fit(X, y)
     assert single_fits == []
     assert len(gaps) >= 6

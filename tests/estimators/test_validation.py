@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from scipy import sparse
 from sklearn import model_selection, svm
 from sklearn.base import clone
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import RidgeClassifier
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -47,7 +48,7 @@ def test_signatures_and_other_estimators(name):
         (p.name, p.kind, repr(p.default)) for p in theirs.values()
     ]
     options = {"n_permutations": 2} if "permutation" in name else {}
-    np.testing.assert_equal(*both(name, lambda m: LogisticRegression(), X, LABELS, **options))
+    np.testing.assert_equal(*both(name, lambda m: RidgeClassifier(), X, LABELS, **options))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_permutation_scores_match(name, y, options, only_batches):
         ("rbf", WIDE),
         ("linear", WIDE),
         ("rbf", sparse.csr_matrix(X.clip(0))),
-        ("precomputed", X @ X.T),
+        ("precomputed", rbf_kernel(X)),
         ("rbf", np.full((75, 3), 0.1)),
     ],
 )
