@@ -142,7 +142,11 @@ class HeldOutLoss:
             self._warm(posed, last, setting.C)
             for posed, last in zip(self._posed, self._solved, strict=True)
         ]
-        solutions = model._solve(source, problems, model._settings())
+        settings = model._settings()
+        try:
+            solutions = model._solve(source, problems, settings)
+        except ValueError as error:  # the kernel's values overflow
+            raise Unsolvable(str(error)) from error
         for problem, solution in zip(problems, solutions, strict=True):
             if reason := outcome.failure(source, problem, solution, model.tol):
                 raise Unsolvable(reason)

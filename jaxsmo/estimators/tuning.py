@@ -77,11 +77,13 @@ def _dense(X: Any) -> Floats:
 
 
 def _named(setting: Setting) -> dict[str, Any]:
-    """Name the leaves as `set_params` would."""
-    leaves = jax.tree.leaves_with_path(setting.kernel)
-    names = [jax.tree_util.keystr(path, simple=True, separator="__") for path, _ in leaves]
+    """Name the leaves as `set_params` would; one that it cannot reach gets its number."""
+    leaves, structure = jax.tree.flatten(setting.kernel)
+    marks = [object() for _ in leaves]
+    names = {id(v): name for name, v in jax.tree.unflatten(structure, marks).get_params().items()}
     return {"C": setting.C, "slope": setting.slope} | {
-        f"kernel__{name}": leaf for name, (_, leaf) in zip(names, leaves, strict=True)
+        f"kernel__{names.get(id(marks[number]), number)}": leaf
+        for number, leaf in enumerate(leaves)
     }
 
 
@@ -101,6 +103,8 @@ class _Objective:
 
     def evaluate(self, position: Position) -> tuple[float, Position]:
         """Return the loss and its gradient. A line search has often just asked for the same."""
+        if not all(np.isfinite(place).all() for place in position.values()):
+            raise Unsolvable("The optimizer's step is not finite.")
         key = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(position))
         if self._last is None or self._last[0] != key:
             with jax.disable_jit(False):

@@ -113,8 +113,10 @@ def _coarseness(X: AnyArray, dtype: Any) -> float:
 
 
 def _prepare_kernel(kernel: Any, width: int, dtype: Any) -> kernels.Kernel:
-    if not callable(kernel):
-        raise ValueError(f"kernel must be one of jaxsmo.kernels, or a function; got {kernel!r}.")
+    if not callable(kernel) or isinstance(kernel, type):
+        raise ValueError(
+            f"kernel must be one of jaxsmo.kernels, like RBF(0.5), or a function; got {kernel!r}."
+        )
     kernel = kernel if isinstance(kernel, kernels.Kernel) else kernels.Function(kernel)
     prepared: kernels.Kernel = jax.tree.map(
         lambda leaf: _cast(as_array("Each parameter of kernel", leaf), dtype),

@@ -7,11 +7,13 @@ P(Kβ − target) = 0. A derivative costs one linear solve with PKP, however man
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
@@ -50,6 +52,19 @@ def _when(is_needed: Array, change: Operator, vector: Array) -> Array:
     return lax.while_loop(lambda state: state[0], once, (is_needed, vector))[1]
 
 
+def _lane_by_lane(routine: Callable[..., Any], *arrays: Array) -> Any:
+    """Call a LAPACK routine so that, on a CPU, `vmap` never hands it a batch.
+
+    A batched call waits for XLA's thread pool from inside it: a few at once hang for good.
+    """
+    in_turn = sequential_vmap(lambda *lane: routine(*lane))  # it would trace default arguments
+    return lax.platform_dependent(*arrays, cpu=in_turn, default=routine)
+
+
+def _cholesky_solve(factor: Array, vector: Array) -> Array:
+    return cho_solve((factor, True), vector)
+
+
 def _solve_directly(kernel: Kernel, rows: Array, free: Array, size: int, right: Array) -> Array:
     """Return the least-squares solution of least norm, for up to `size` free variables."""
     count, epsilon = free.sum(), np.finfo(rows.dtype).eps
@@ -64,17 +79,17 @@ def _solve_directly(kernel: Kernel, rows: Array, free: Array, size: int, right: 
     matrix = project(project(K / jnp.where(largest > 0, largest, 1) - identity).T) + identity
 
     def by_eigenvalues(vector: Array) -> Array:
-        values, basis = jnp.linalg.eigh(matrix)
+        values, basis = _lane_by_lane(jnp.linalg.eigh, matrix)
         noise = _NULL * epsilon * (jnp.abs(values).max() + jnp.sqrt(count.astype(K.dtype)))
         return jnp.dot(basis, jnp.where(jnp.abs(values) > noise, (vector @ basis) / values, 0))
 
     # Cholesky is ten times as fast, but cannot serve a singular or indefinite matrix.
-    factor, vector = jnp.linalg.cholesky(matrix), _project(free, right[index])
+    factor, vector = _lane_by_lane(jnp.linalg.cholesky, matrix), _project(free, right[index])
     is_regular = jnp.diagonal(factor).min() ** 2 > epsilon**0.5
     vector = _when(
         ~is_regular,
         by_eigenvalues,
-        jnp.where(is_regular, cho_solve((factor, True), vector), vector),
+        jnp.where(is_regular, _lane_by_lane(_cholesky_solve, factor, vector), vector),
     )
     vector = _project(free, vector) / jnp.where(largest > 0, largest, 1)
     return jnp.zeros_like(right).at[index].add(vector)
@@ -83,11 +98,11 @@ def _solve_directly(kernel: Kernel, rows: Array, free: Array, size: int, right: 
 def _solve_iteratively(product: Operator, free: Array, scale: Array, right: Array) -> Array:
     """Return the solution by conjugate gradients; a ridge keeps it finite if PKP is singular."""
     accuracy = float(np.finfo(right.dtype).eps) ** (2 / 3)
+    ridge: Array = accuracy * scale
 
     def matrix(vector: Array) -> Array:
         return _project(free, product(_project(free, vector))) + ridge * vector
 
-    ridge = accuracy * scale
     found = cg(matrix, right, tol=accuracy, maxiter=_MOST_ITERATIONS)  # type: ignore[no-untyped-call]
     return _project(free, found[0])
 

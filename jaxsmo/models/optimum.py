@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsmo.kernels import Kernel
@@ -14,7 +15,7 @@ from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Status, conclude
 from jaxsmo.solvers.device import Goal, descend, step
-from jaxsmo.solvers.rounding import gap_rounding, spread
+from jaxsmo.solvers.rounding import spread
 from jaxsmo.solvers.track import AIM
 
 # The kernel matrix of this many rows is 64 MB in float32. Beyond, rows are computed as needed.
@@ -23,8 +24,10 @@ STORED_ROWS = 4096
 _ROUND_STEPS = 20
 # Rounds that may end at the level of rounding, short of `tol`, before the fit gives up.
 _PATIENCE = 6
+# A gap is the difference of two errors. Half of this fell short by a third on hard data.
+_SAFETY = 4.0
 # The estimate of rounding is generous: steps still make progress down to this share of it.
-_FLOOR = 0.25
+_FLOOR = 0.1
 
 
 class Point(NamedTuple):
@@ -70,14 +73,17 @@ def _fresh_errors(
     return errors, jnp.sqrt(squares)
 
 
-def _damping(scale: Array, diagonal: Array, beta: Array, spreads: Array) -> Array:
-    """Return the share of its usual rounding that is left to a kernel of distances.
-
-    Such a kernel rounds each value in proportion to its size, so distant rows add nothing.
-    """
-    relative = jnp.where(diagonal > 0, spreads / diagonal, jnp.inf)
-    share = jnp.maximum(relative, jnp.abs(scale * beta)).max() / spread(scale, beta)
-    return jnp.where(share < 1, share, 1)
+def _error_rounding(
+    kernel: Kernel, scale: Array, diagonal: Array, beta: Array, scores: Array, spreads: Array
+) -> Array:
+    """Return what the kernel's rounding does to each of the (m,) scores Kβ, in epsilons."""
+    terms = spread(scale, beta)
+    if kernel.shift_invariant():
+        # Such a kernel rounds each value in proportion to its size, so distant rows add nothing.
+        terms = jnp.fmin(terms, jnp.maximum(spreads / jnp.abs(diagonal), jnp.abs(scale * beta)))
+    # Rounding that a whole row shares grows with the sum, not with the spread of its terms.
+    shared = jnp.where(diagonal != 0, scale**2 / jnp.abs(diagonal), 1)
+    return scale * terms + shared * jnp.abs(scores)
 
 
 def solve(kernel: Kernel, X: Array, problem: DualProblem, tol: Array, max_steps: Array) -> Point:
@@ -90,8 +96,7 @@ def solve(kernel: Kernel, X: Array, problem: DualProblem, tol: Array, max_steps:
     row, diagonal = _row_reader(kernel, X, copies), products.fixed_diagonal(kernel, X)
     scale = jnp.tile(products.rounding_scale(kernel, X, diagonal), copies)
     diagonal = jnp.tile(diagonal, copies)
-    # The relative rounding, in epsilons, that all the values of a row may have in common.
-    shared = 2 * jnp.where(diagonal != 0, scale**2 / jnp.abs(diagonal), 1)
+    epsilon = np.finfo(X.dtype).eps
 
     def take_round(state: tuple[Point, Array, Goal]) -> tuple[Point, Array, Goal]:
         point, failures, goal = state
@@ -101,10 +106,11 @@ def solve(kernel: Kernel, X: Array, problem: DualProblem, tol: Array, max_steps:
         advance = partial(step, row, diagonal, problem, goal)
         beta, _, taken = descend(advance, point.beta, point.errors, allowed)
         errors, spreads = _fresh_errors(row, scale, problem.target, beta)
-        damping = _damping(scale, diagonal, beta, spreads) if kernel.shift_invariant() else 1
-        # Rounding that a whole row shares grows with the sum, not with the spread of its terms.
-        sizes = jnp.abs(problem.target) + shared * jnp.abs(problem.target - errors)
-        rounding = gap_rounding(problem._replace(target=sizes), scale * damping**0.5, beta)
+        noise = _error_rounding(kernel, scale, diagonal, beta, problem.target - errors, spreads)
+        # Only rows in the solution can set the gap.
+        rounding = (
+            epsilon * jnp.where(beta != 0, _SAFETY * noise + jnp.abs(problem.target), 0).max()
+        )
         steps = point.steps + taken
         end = conclude(problem, beta, errors, tol=tol, rounding=rounding, steps=steps)
         unit = optimality.gap_unit(problem, end.offsets)

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsmo.kernels import RBF, Kernel, Linear, dots, parts
+from jaxsmo.kernels import RBF, Kernel, Linear, parts
 
 # Values in one tile of a product: enough for an efficient matrix product, and tens of megabytes.
 _TILE_VALUES = 1 << 22
 # Up to this many columns, distances by differences cost a fit little more than by dot products.
 _NARROW = 32
+# Rows whose median is the centre. It need only be roughly central, and unmoved by a wild row.
+_CENTRE_ROWS = 15
 
 
 @jax.custom_jvp
@@ -71,11 +73,12 @@ def times(kernel: Kernel, A: Array, B: Array, weights: Array) -> Array:
     return jnp.asarray(lax.map(rowwise, A, batch_size=tile))
 
 
-def find_centre(kernel: Kernel, X: Array, weight: Array, *, is_balanced: bool) -> Array:
-    """Return a (d,) point to measure the rows from: their mean if the kernel allows, or zero.
+def find_centre(kernel: Kernel, X: Array, *, is_balanced: bool) -> Array:
+    """Return a (d,) point to measure the rows from: a central one if the kernel allows, or zero.
 
-    The linear kernel does if the variables sum to zero; only the intercept then changes.
+    The linear kernel does if the variables sum to zero; only the intercept then changes. Weights
+    play no part, so that folds under `vmap` share one kernel matrix.
     """
     if not (kernel.shift_invariant() or (is_balanced and isinstance(kernel, Linear))):
         return jnp.zeros(X.shape[1], X.dtype)
-    return lax.stop_gradient(dots(X.T, weight[None] / weight.sum())[:, 0])
+    return jnp.median(lax.stop_gradient(X[:: -(-len(X) // _CENTRE_ROWS)]), 0)

@@ -63,7 +63,7 @@ def _fit(model: Model, arguments: Arguments) -> Fit:
     max_steps = jnp.where(is_valid, jnp.minimum(arguments["max_steps"], _MOST_STEPS), 0)
     arguments = arguments | {"sample_weight": weight, "max_steps": max_steps.astype(jnp.int32)}
     kernel = _default_kernel(X, weight) if kernel is None else kernel
-    centre = products.find_centre(kernel, X, weight, is_balanced=model.is_balanced)
+    centre = products.find_centre(kernel, X, is_balanced=model.is_balanced)
     rows = X - centre
 
     def solve(**changed: Array) -> Solution:
