@@ -57,7 +57,8 @@ def _lane_by_lane(routine: Callable[..., Any], *arrays: Array) -> Any:
 
     A batched call waits for XLA's thread pool from inside it: a few at once hang for good.
     """
-    in_turn = sequential_vmap(lambda *lane: routine(*lane))  # it would trace default arguments
+    # The lambda hides the routine's default arguments, which would be traced.
+    in_turn = sequential_vmap(lambda *lane: routine(*lane))  # type: ignore[no-untyped-call]
     return lax.platform_dependent(*arrays, cpu=in_turn, default=routine)
 
 

@@ -77,7 +77,7 @@ def _error_rounding(
     kernel: Kernel, scale: Array, diagonal: Array, beta: Array, scores: Array, spreads: Array
 ) -> Array:
     """Return what the kernel's rounding does to each of the (m,) scores Kβ, in epsilons."""
-    terms = spread(scale, beta)
+    terms: Array = spread(scale, beta)
     if kernel.shift_invariant():
         # Such a kernel rounds each value in proportion to its size, so distant rows add nothing.
         terms = jnp.fmin(terms, jnp.maximum(spreads / jnp.abs(diagonal), jnp.abs(scale * beta)))
