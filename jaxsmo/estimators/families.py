@@ -12,13 +12,15 @@ import numpy as np
 
 from jaxsmo.arrays import Floats, Indices
 from jaxsmo.estimators import swarm
-from jaxsmo.estimators.base import BaseSVM, Task
+from jaxsmo.estimators.base import BaseSVM, Task, started_near
 from jaxsmo.estimators.candidates import Candidate, grouped
 from jaxsmo.estimators.folds import Fold
 from jaxsmo.estimators.ladders import Engine, Ladders, Rung, is_dear
+from jaxsmo.estimators.svm import SVC
 from jaxsmo.estimators.tables import Table
 from jaxsmo.gram.sources import AnyKernel, Source
 from jaxsmo.kernels import Kernel
+from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Status
 from jaxsmo.solvers.settings import Settings
 
@@ -74,6 +76,12 @@ class Job:
         return table.complete(model)
 
 
+def _at_bounds(problem: DualProblem) -> DualProblem:
+    """Start with nearly every row a support vector, as it is when the labels mean nothing."""
+    bounds = problem.lower + problem.upper
+    return started_near(problem, bounds) if np.isfinite(bounds).all() else problem
+
+
 class Poser:
     """Turns a family's candidates and folds into jobs."""
 
@@ -102,13 +110,15 @@ class Poser:
             # In the order of their labels, most folds and permutations pose the same problems.
             order = y.argsort(kind="stable")
             rows, y = rows[order], y[order]
-            key = candidate.number, y.tobytes()
+            key = candidate.number, fold.is_permuted, y.tobytes()
         if key in self._posed:
             model, task = self._posed[key]
         else:
             model = copy.copy(model)
             task = model._pose(y, weight)
             if key:
+                if fold.is_permuted and candidate.may_warm_start and isinstance(model, SVC):
+                    task.problems = list(map(_at_bounds, task.problems))
                 self._posed[key] = model, task
         problems = [problem.over(rows) for problem in task.problems + task.extras]
         kin = id(fold.y), candidate.ladder_key

@@ -23,6 +23,7 @@ class Fold(NamedTuple):
     y: Any  # of all the rows; a permutation test gives each fold its own
     train: Indices
     test: Indices
+    is_permuted: bool = False
 
 
 def take(values: Any, rows: Indices) -> Any:
@@ -52,10 +53,11 @@ def take_params(params: dict[str, Any], rows: Indices, count: int) -> dict[str, 
 def make_folds(cv: Any, X: Any, y: Any, params: dict[str, Any]) -> list[Fold]:
     """Run a splitter. Masks, lists and negative indices all come back as row numbers."""
     rows = np.arange(row_count(X))
-    folds = [
-        Fold(y, *(rows[np.asarray(part)] if len(part) else rows[:0] for part in split))
-        for split in cv.split(X, y, **params)
-    ]
+
+    def numbers(part: Any) -> Indices:
+        return np.asarray(rows[np.asarray(part)] if len(part) else rows[:0])
+
+    folds = [Fold(y, numbers(train), numbers(test)) for train, test in cv.split(X, y, **params)]
     if not folds:
         raise ValueError("cv gave no splits, so nothing was fitted.")
     return folds
@@ -102,6 +104,7 @@ def permuted_folds(
             order[rows] = generator.permutation(rows)
         labels = y[order] if isinstance(y, np.ndarray) else take(y, order)
         if stratifier:
-            yield [Fold(labels, *split) for split in stratifier(order)]
+            splits = stratifier(order)
         else:
-            yield make_folds(cv, X, labels, params)
+            splits = [(fold.train, fold.test) for fold in make_folds(cv, X, labels, params)]
+        yield [Fold(labels, *split, is_permuted=True) for split in splits]

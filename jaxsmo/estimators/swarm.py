@@ -4,6 +4,7 @@ One device call builds each problem's matrix, solves it, judges it and scores it
 the host spends next to nothing on it.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,16 +30,16 @@ from jaxsmo.solvers.whole import WHOLE_SIZES
 
 # Problems in one call: of a crowd, which repays compiling a program for its own size, and others.
 _CROWD, _FEW = 128, 16
-# In a crowd. Past this a matrix leaves the processor's cache, and warm starts gain more.
+# Past this size a crowd's matrices leave the processor's cache, and warm starts gain more.
 LARGEST = 384
-# Outside a crowd. Past this the host's share of the engine's work is small.
-_LARGEST_ALONE = 1024
 # A crowd's size is rounded up to this, a whole number of vector registers.
 _GRAIN = 16
 # Past this many columns, gathering shared kernel values beats computing each problem's own.
 _WIDEST = 200
 # Steps for each variable after which a problem is crawling, and is left to the engine.
 _STEPS = 60
+
+_DISPATCH: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
 
 class Lane(NamedTuple):
@@ -137,7 +138,10 @@ class Swarm:
             for scored, lane in zip(batch.scored, part, strict=False):
                 scored[: len(lane.scored)] = lane.scored
             arguments = _Shared(self._kernel, *self._rows, *limits), batch, np.int32(len(part))
-            results = backend.run(_solve_all, *arguments, in_turn=backend.is_cpu)
+            # Threads that need the same program would each compile it. The call does not wait for
+            # its result, so they still solve side by side.
+            with _DISPATCH[size]:
+                results = backend.run(_solve_all, *arguments, in_turn=backend.is_cpu)
             ends, values = jax.tree.map(np.asarray, results)
             settings.report(len(part), float(ends.gap.max()))
             for lane, found, beta, *rest in zip(part, values, *ends, strict=False):
@@ -161,7 +165,7 @@ class Swarm:
         """Solve the small problems here. Hand the others, and any that crawl, to `otherwise`."""
         by_size = defaultdict(list)
         for number, problem in enumerate(problems):
-            if len(problem.sample) <= _LARGEST_ALONE:
+            if len(problem.sample) <= WHOLE_SIZES[-1]:
                 by_size[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
         no_rows = np.zeros(0, np.intp)
         ends: dict[int, Solution] = {}

@@ -172,7 +172,7 @@ def test_remembered_stratified_folds_are_the_splitters_own(sizes, seed):
     y = np.repeat(np.arange(len(sizes)), sizes)
     cv = StratifiedKFold(3, shuffle=seed is not None, random_state=seed)
     for folds in permuted_folds(cv, y[:, None], y, {}, None, 12, 0):
-        np.testing.assert_equal([fold[1:] for fold in folds], list(cv.split(y, folds[0].y)))
+        np.testing.assert_equal([fold[1:3] for fold in folds], list(cv.split(y, folds[0].y)))
 
 
 def test_regularization_path():
