@@ -182,6 +182,12 @@ class Source:
     def is_swappable(self) -> bool:
         return self.is_tiled and (not is_sparse(self.X) or self.formula is self.kernel)
 
+    def keeping_float64(self) -> Gram:
+        """Return the exact matrix for heavy use, with its rows converted once."""
+        if self.is_tiled:
+            self.keep(np.float64)
+        return self.gram(np.float64)
+
     @cached_property
     def exact(self) -> Gram:
         return self.gram(np.float64)

@@ -73,6 +73,9 @@ class Expansion:
             return False
         size = len(self.intercept) * self.vectors.shape[1]
         if is_sparse(self.vectors):
+            # SciPy's sparse products allocate by the number of columns.
+            if self.vectors.shape[1] > _LARGEST_W:
+                return False
             size = min(size, np.diff(self.vectors.indptr)[self.weights.indices].sum())
         return bool(size <= _LARGEST_W)
 
@@ -87,8 +90,7 @@ class Expansion:
         if backend not in self._sources:
             kernel = Polynomial(degree=1) if isinstance(self.kernel, Linear) else self.kernel
             self._sources[backend] = source = self._source(kernel, backend)
-            if source.is_tiled:
-                source.keep(np.float64)
+            source.keeping_float64()
         return self._sources[backend]
 
     def _sum(self, gram: Gram, count: int) -> Floats:

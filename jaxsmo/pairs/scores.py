@@ -3,14 +3,17 @@
 Scores are (m,) and never negative; zero means that the variable is no use.
 """
 
+from functools import reduce
+
 from jaxsmo.arrays import AnyArray, namespace
 from jaxsmo.qp.optimality import Freedom
 
 
 def violations(errors: AnyArray, free: Freedom, low: AnyArray) -> AnyArray:
     """Score each variable by the gap that it forms with the lowest error `low` of its group."""
-    worst = (errors + free.rise - low[:, None]).max(0)
-    return namespace(errors).where(worst > 0, worst, 0)
+    xp = namespace(errors)
+    worst = reduce(xp.maximum, (errors + free.rise[k] - low[k] for k in range(len(low))))
+    return xp.where(worst > 0, worst, 0)
 
 
 def gains(slope: AnyArray, row: AnyArray, diagonal: AnyArray, own: AnyArray) -> AnyArray:

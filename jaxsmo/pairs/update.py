@@ -1,9 +1,13 @@
 """The analytic update of one pair, which every driver uses."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsmo.qp.problem import DualProblem
+
+# Rooms that are equal in exact arithmetic differ by about this much after many steps.
+_CRUMB_ULPS = 16
 
 
 def at(array: Array, index: Array) -> Array:
@@ -22,10 +26,13 @@ def move_pair(
     stops_inside = (curvature > 0) & (slope < curvature * room)
     shift = lax.select(stops_inside, slope / curvature, room)
     shift = lax.select(slope > 0, shift, jnp.zeros_like(shift))
-    # A bound is assigned, not reached by addition: a variable an ulp inside would count as free.
+    # A bound is assigned, not reached by addition, and also from a few ulps short of it: a variable
+    # just inside would count as free, and fix an intercept that the problem leaves open.
+    crumb = _CRUMB_ULPS * np.finfo(shift.dtype).eps * (jnp.abs(beta_i) + jnp.abs(beta_j))
+    reach = shift + jnp.minimum(shift, crumb)
     return (
-        lax.select(shift >= headroom, upper_i, beta_i + shift),
-        lax.select(shift >= legroom, lower_j, beta_j - shift),
+        lax.select(reach >= headroom, upper_i, beta_i + shift),
+        lax.select(reach >= legroom, lower_j, beta_j - shift),
         shift,
     )
 

@@ -8,6 +8,9 @@ from jaxsmo.arrays import Floats, Indices, Mask
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 
+# Cohorts that have missed this share of β start from nothing, together, in one efficient product.
+_NEARLY_ALL = 0.75
+
 
 class Backlog(NamedTuple):
     """Variables whose errors have missed some changes of β."""
@@ -76,13 +79,21 @@ class ActiveSet:
 
     def release(self) -> list[Backlog]:
         """Empty the cohorts and return their backlogs, which the caller must `admit`."""
-        backlogs, then = [], self.all_beta.copy()
+        backlogs, afresh = [], []
+        then = self.all_beta.copy()
         for variables, departure in reversed(self._cohorts):
             while len(self._history) > departure:
                 moved, before = self._history.pop()
                 then[moved] = before
             changed = np.flatnonzero(then != self.all_beta)
-            backlogs.append(Backlog(variables, changed, self.all_beta[changed] - then[changed]))
+            if len(changed) > _NEARLY_ALL * np.count_nonzero(self.all_beta):
+                afresh.append(variables)
+            else:
+                backlogs.append(Backlog(variables, changed, self.all_beta[changed] - then[changed]))
+        if afresh:
+            variables = np.sort(np.concatenate(afresh))
+            self._all_errors[variables] = self.whole.target[variables]
+            backlogs.append(self.newcomers(variables))
         self._cohorts, self._history = [], []
         return backlogs
 

@@ -46,6 +46,11 @@ def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
     return answers
 
 
+def _turn(request: Request) -> int:
+    """Blocks wait for ordinary products, so that every open problem's block goes in one call."""
+    return 1 if isinstance(request.work, Block) else 2 * request.is_patient
+
+
 def run_tracks(
     tracks: list[Track], fast: Gram, exact: Gram, stop: threading.Event
 ) -> list[Solution]:
@@ -64,15 +69,14 @@ def run_tracks(
                 tracks[number].settings.report(1, float(end.value.gap))
         if not requests:
             return [solutions[number] for number in range(len(tracks))]
-        # Blocks wait for the products, so that every open problem's block goes in the same turn.
-        has_products = any(isinstance(request.work, list) for request in requests.values())
+        turn = min(map(_turn, requests.values()))
         answers = {}
         for is_exact, gram in ((False, fast), (True, exact)):
             works: dict[int, Any] = {
                 number: request.work
                 for number, request in requests.items()
-                if request.is_exact == is_exact and isinstance(request.work, list) == has_products
+                if request.is_exact == is_exact and _turn(request) == turn
             }
             if works:
-                answers |= (_serve_products if has_products else _serve_blocks)(gram, works)
+                answers |= (_serve_blocks if turn == 1 else _serve_products)(gram, works)
     raise InterruptedError("The fit was stopped.")

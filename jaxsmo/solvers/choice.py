@@ -11,8 +11,8 @@ from jaxsmo.solvers.active import ActiveSet
 BLOCK_SIZES = (256, 512, 1024, 2048)
 # A block has this many places for each free variable: they must move to make room for any other.
 _PLACES_PER_FREE = 1.25
-# Violators that a block takes in, at least, if there are that many.
-_NEWCOMERS = 256
+# A block has room for half of the violators, within these limits.
+_FEWEST_NEWCOMERS, _MOST_NEWCOMERS = 256, 640
 # Satisfied variables kept active for each one that is free or violating, and at least.
 _WATCHED_PER_LIVE, _WATCHED = 2.0, 512
 # Compaction costs a pass over the active set, so it waits until this share can go.
@@ -38,21 +38,22 @@ def pressure(active: ActiveSet, ends: Extremes) -> Floats:
     return scores
 
 
-def worth_keeping(active: ActiveSet, ends: Extremes) -> Mask | None:
-    """Mark the free and violating variables and those nearest to it; `None` if few would go."""
+def shrink(active: ActiveSet, ends: Extremes) -> None:
+    """Park all but the free and violating variables and those nearest to it, if many would go."""
     count = len(active.members)
     if count <= 2 * _WATCHED:
-        return None
+        return
     scores = pressure(active, ends)
     live = int(np.count_nonzero(scores >= 0))
     kept = live + max(int(_WATCHED_PER_LIVE * live), _WATCHED)
     if kept > (1 - _WORTH_PARKING) * count:
-        return None
-    keep: Mask = scores >= np.partition(scores, count - kept)[count - kept]
+        return
+    keep = optimality.is_free(active.problem, active.beta)
+    keep[np.argpartition(scores, count - kept)[count - kept :]] = True
     # Every group keeps its extremes, so that the gap stays what it is.
     keep[(active.errors + active.freedom.rise).argmax(1)] = True
     keep[(active.errors + active.freedom.fall).argmin(1)] = True
-    return keep
+    active.park(keep)
 
 
 def choose_block(active: ActiveSet, ends: Extremes, recent: Mask) -> Indices:
@@ -63,7 +64,11 @@ def choose_block(active: ActiveSet, ends: Extremes, recent: Mask) -> Indices:
     """
     count = len(active.members)
     free = np.flatnonzero(optimality.is_free(active.problem, active.beta))
-    size = fitting(int(_PLACES_PER_FREE * len(free)) + _NEWCOMERS, BLOCK_SIZES)
+    offsets = ends.middle[:, None]
+    rising, falling = active.errors + active.freedom.rise, -active.errors - active.freedom.fall
+    violators = np.count_nonzero(rising > offsets) + np.count_nonzero(falling > -offsets)
+    newcomers = min(max(int(violators - len(free)) // 2, _FEWEST_NEWCOMERS), _MOST_NEWCOMERS)
+    size = fitting(int(_PLACES_PER_FREE * len(free)) + newcomers, BLOCK_SIZES)
     if count <= size:
         return np.arange(count)
     chosen = np.zeros(count, bool)
@@ -71,7 +76,6 @@ def choose_block(active: ActiveSet, ends: Extremes, recent: Mask) -> Indices:
         free = free[recent[active.members[free]]]
         free = free[:: -(-2 * len(free) // size) or 1]
     chosen[free] = True
-    rising, falling = active.errors + active.freedom.rise, -active.errors - active.freedom.fall
     sides = [*zip(rising, ends.low, strict=True), *zip(falling, -ends.high, strict=True)]
     room = size - len(free)
     for scores, _ in sides:

@@ -1,7 +1,7 @@
 """The pairwise driver: a host loop asks a rule for each pair, and a jitted step moves it."""
 
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ from jaxsmo.solvers.settings import Settings
 
 # Proposals, in all and for each variable, after which pair steps from the host are crawling.
 _PROPOSALS, _PROPOSALS_PER_VARIABLE = 2_000, 50
+# Up to this size the whole kernel matrix costs less than a call for each of its rows.
+_WHOLE_BYTES = 1 << 28
 
 
 class Record(NamedTuple):
@@ -113,10 +115,13 @@ class PairwiseSMO:
         """Begin any dual problem, at its `start`."""
         sample, rule = problem.sample, as_rule(self.selection, self.seed)
 
-        @functools.lru_cache(max(settings.cache_bytes // (8 * len(sample)), 2))
-        def row(i: int) -> Floats:
-            return source.exact.columns(sample[i : i + 1], sample).ravel()
-
+        gram = source.keeping_float64()
+        if 8 * len(sample) ** 2 <= min(_WHOLE_BYTES, settings.cache_bytes):
+            row: Callable[[int], Floats] = gram.columns(sample, sample).__getitem__
+        else:
+            row = functools.lru_cache(max(settings.cache_bytes // (8 * len(sample)), 2))(
+                lambda i: gram.columns(sample[i : i + 1], sample).ravel()
+            )
         beta = problem.start.copy()
         errors = problem.target - source.expand(sample, sample, beta)
         view = View(problem, beta, errors, source.diagonal[sample], row, settings.tol)

@@ -20,6 +20,8 @@ class Request(NamedTuple):
 
     work: Block | list[Product]
     is_exact: bool  # whether it needs float64 kernel values
+    # Whether it covers most rows, and should wait for other problems' like requests to share them.
+    is_patient: bool = False
 
 
 class Solved(NamedTuple):
@@ -39,7 +41,9 @@ class Products:
     def __init__(self, sample: Indices) -> None:
         self._sample, self._has_twins = sample, np.bincount(sample).max() > 1
 
-    def each(self, backlogs: list[Backlog], *, is_exact: bool) -> Course[list[Floats]]:
+    def each(
+        self, backlogs: list[Backlog], *, is_exact: bool, is_patient: bool = False
+    ) -> Course[list[Floats]]:
         """Return K[variables, changed] @ change for each backlog."""
         products, expansions = [], []
         for variables, changed, change in backlogs:
@@ -53,7 +57,7 @@ class Products:
             products.append(Product(rows, columns, change))
             expansions.append(expansion)
         needed = [p for p in products if len(p.rows) and len(p.columns)]
-        answers = iter((yield Request(needed, is_exact)) if needed else ())
+        answers = iter((yield Request(needed, is_exact, is_patient)) if needed else ())
         return [
             (next(answers) if len(p.rows) and len(p.columns) else np.zeros(len(p.rows)))[expansion]
             for p, expansion in zip(products, expansions, strict=True)

@@ -84,10 +84,9 @@ class Track:
         if not self.is_exact or self.drift.is_float64:
             self.drift.add(changed, change)
 
-    def _admit(self, backlogs: list[Backlog]) -> Course[None]:
-        self.active.admit(
-            backlogs, (yield from self.products.each(backlogs, is_exact=self.is_exact))
-        )
+    def _admit(self, backlogs: list[Backlog], *, is_patient: bool = False) -> Course[None]:
+        products = self.products.each(backlogs, is_exact=self.is_exact, is_patient=is_patient)
+        self.active.admit(backlogs, (yield from products))
 
     def _restart(self) -> Course[None]:
         yield from self._review()
@@ -128,7 +127,7 @@ class Track:
         if self.active.has_parked:
             backlogs = self.active.release()
             self._account(backlogs[-1].changed, backlogs[-1].change)
-            yield from self._admit(backlogs)
+            yield from self._admit(backlogs, is_patient=True)
 
     def _measure(self) -> None:
         """Find the active variables' gap, and the gap to aim for."""
@@ -162,11 +161,8 @@ class Track:
             if enough is not None and (self.gap <= enough or self.crawl.wants_restart):
                 return
             enough = progress * self.gap if enough is None else enough
-            keep = (
-                choice.worth_keeping(self.active, self._ends) if self.settings.shrinking else None
-            )
-            if keep is not None:
-                self.active.park(keep)
+            if self.settings.shrinking:
+                choice.shrink(self.active, self._ends)
             yield from self._solve_block(enough)
 
     def _solve_block(self, enough: float) -> Course[None]:

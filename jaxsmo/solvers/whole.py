@@ -12,7 +12,7 @@ from jaxsmo.solvers.lanes import Block, kernel_blocks, lane_count, solve_blocks
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import AIM
 
-WHOLE_SIZES = (64, 256, 512, 1024, 1536)
+WHOLE_SIZES = (64, 256, 512, 768, 1024, 1280, 1536)
 
 
 def solve_whole(

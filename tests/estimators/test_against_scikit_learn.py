@@ -52,7 +52,8 @@ def test_decision_values_match(name, seed, kernel, is_sparse, is_weighted, class
     params = {"kernel": kernel, "gamma": 0.3, "coef0": 1.0, "tol": 1e-8}
     if "SVC" in name:
         params["decision_function_shape"] = "ovo"
-    params |= {"nu": 0.7} if name == "NuSVC" else {}
+    # If nu x rows is a whole number, no variable need be free and the intercept is not unique.
+    params |= {"nu": 0.87} if name.startswith("Nu") else {}
     y = y + X[:, 0] ** 2 if "SVR" in name else y
     X = X + 1 if name == "OneClassSVM" else X
     X = (
