@@ -30,8 +30,18 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     return with_derivative_of(*primals), tangents[1]
 
 
+def _has_magnitude(kernel: Kernel, dtype: Any) -> bool:
+    return kernel.magnitude(jnp.ones(1, dtype)) is not None
+
+
 def _formula(kernel: Kernel, rows: Array) -> Kernel:
-    return kernel.without_cancellation() if rows.shape[1] <= _NARROW else kernel
+    """Use dot products for distances only on wide rows, and where their rounding is known."""
+    may_cancel = rows.shape[1] > _NARROW and _has_magnitude(kernel, rows.dtype)
+    return kernel if may_cancel else kernel.without_cancellation()
+
+
+def _median(X: Array) -> Array:
+    return jnp.median(lax.stop_gradient(X[:: -(-len(X) // _CENTRE_ROWS)]), 0)
 
 
 def fixed_values(kernel: Kernel, A: Array, B: Array) -> Array:
@@ -41,8 +51,10 @@ def fixed_values(kernel: Kernel, A: Array, B: Array) -> Array:
 
 
 def _values(kernel: Kernel, A: Array, B: Array) -> Array:
+    centre = _median(B) if kernel.shift_invariant() else 0
     with jax.default_matmul_precision("highest"):
-        return with_derivative_of(fixed_values(kernel, A, B), kernel(A, B).astype(A.dtype))
+        proxy = kernel(A - centre, B - centre).astype(A.dtype)
+    return with_derivative_of(fixed_values(kernel, A, B), proxy)
 
 
 def fixed_diagonal(kernel: Kernel, X: Array) -> Array:
@@ -74,11 +86,13 @@ def times(kernel: Kernel, A: Array, B: Array, weights: Array) -> Array:
 
 
 def find_centre(kernel: Kernel, X: Array, *, is_balanced: bool) -> Array:
-    """Return a (d,) point to measure the rows from: a central one if the kernel allows, or zero.
+    """Return a (d,) point to measure the rows from: a central one if the kernel gains, or zero.
 
     The linear kernel does if the variables sum to zero; only the intercept then changes. Weights
     play no part, so that folds under `vmap` share one kernel matrix.
     """
-    if not (kernel.shift_invariant() or (is_balanced and isinstance(kernel, Linear))):
-        return jnp.zeros(X.shape[1], X.dtype)
-    return jnp.median(lax.stop_gradient(X[:: -(-len(X) // _CENTRE_ROWS)]), 0)
+    # A formula by differences gains nothing from a centre, and would inherit its rounding.
+    gains = kernel.shift_invariant() and _has_magnitude(_formula(kernel, X), X.dtype)
+    if gains or (is_balanced and isinstance(kernel, Linear)):
+        return _median(X)
+    return jnp.zeros(X.shape[1], X.dtype)

@@ -97,6 +97,12 @@ def test_float32_reaches_the_default_tolerance_far_from_the_origin(C):
     assert fit.converged and true_gap(fit, rows, SIGNS, C) <= 1e-3
 
 
+def test_clusters_far_apart_are_not_blurred_by_centring():
+    rows = (X + 3000 * (np.arange(ROWS) % 3 > 0)[:, None]).astype(np.float32)
+    fit = jaxsmo.fit_svc(rows, SIGNS, 1, RBF(2), tol=2e-5)
+    assert fit.converged and true_gap(fit, rows, SIGNS, 1) <= 2e-5
+
+
 def test_a_tolerance_out_of_reach_ends_promptly_and_says_so():
     fit = jaxsmo.fit_svc(X, SIGNS, kernel=RBF(0.5), tol=1e-12)
     assert fit.status == Status.ROUNDING and fit.gap < 1e-5 and fit.steps < 50 * ROWS
