@@ -17,7 +17,7 @@ from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
 from jaxsmo.kernels import Kernel
 from jaxsmo.models import derivatives, outcome, products
 from jaxsmo.qp import optimality
-from jaxsmo.qp.problem import DualProblem, make_feasible, stack
+from jaxsmo.qp.problem import DualProblem, stack, started_near
 from jaxsmo.qp.solution import conclude
 
 # From (h,) scores and their (h,) targets, ±1 for a classifier, to (h,) losses.
@@ -130,16 +130,10 @@ class HeldOutLoss:
         self.steps = 0  # of the last call
         self.shortfall: str | None = None  # why a call's solutions missed `tol`, if any did
 
-    def _warm(self, posed: DualProblem, last: DualProblem, C: float) -> DualProblem:
-        problem = _scaled(posed, C)
-        beta = np.where(last.start == last.upper, problem.upper, last.start * (C / self._C))
-        beta = np.where(last.start == last.lower, problem.lower, beta)
-        return problem._replace(start=make_feasible(problem, beta))
-
     def _solve(self, setting: Setting) -> None:
         model, source = self._model, self._source.with_kernel(setting.kernel)
         problems = [
-            self._warm(posed, last, setting.C)
+            started_near(_scaled(posed, setting.C), last.start * (setting.C / self._C))
             for posed, last in zip(self._posed, self._solved, strict=True)
         ]
         settings = model._settings()
