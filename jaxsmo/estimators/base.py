@@ -26,7 +26,7 @@ from jaxsmo.gram.sources import AnyKernel, Source, precomputed, subset
 from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.models import outcome
 from jaxsmo.models.expansion import Expansion, Term
-from jaxsmo.qp.problem import DualProblem, make_feasible
+from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import batch
 from jaxsmo.solvers.checkpoint import Checkpoint
@@ -66,13 +66,6 @@ def refuse_if_too_large(variables: int, problems: int) -> None:
             f"y makes {problems:,} problems with {variables:,} variables in all. They need about "
             f"{needed / 2**30:.1f} GiB, and this process may use {host_memory() / 2**30:.1f} GiB."
         )
-
-
-def started_near(problem: DualProblem, beta: Floats) -> DualProblem:
-    """Move the start near `beta`, which may be a scaled solution of another problem."""
-    for bound in (problem.lower, problem.upper):  # undo the rounding of the scaling
-        beta = np.where(np.abs(beta - bound) <= 1e-12 * np.abs(beta), bound, beta)
-    return problem._replace(start=make_feasible(problem, beta))
 
 
 def as_sparse(matrix: Matrix) -> Matrix:

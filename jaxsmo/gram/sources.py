@@ -84,8 +84,9 @@ class Source:
         """Return the source for other hyperparameters, sharing the converted rows."""
         other = copy.copy(self)
         other.kernel = kernel
-        for name in ("magnitude", "formula", "fast", "exact", "first_dtype"):
-            vars(other).pop(name, None)
+        for name in list(vars(other)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(other)[name]
         return other
 
     def _rows(self, X: Matrix, dtype: type[np.floating]) -> Rows:

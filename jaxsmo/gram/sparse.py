@@ -144,8 +144,9 @@ class SparseRows:
     def take_columns(self, index: Indices, size: int) -> SpreadOperand:
         """Spread some rows. The result is good until this thread's next call."""
         owner, features, data = self._entries(index)
-        used = np.unique(features)
         slot = aligned((bucket(self.width, 1024, 4),), np.int32, zero=True)
+        slot[features] = order = np.arange(len(features))
+        used = features[slot[features] == order]  # each once, without a sort
         slot[used] = np.arange(1, len(used) + 1)
         if not hasattr(self._scratch, "values"):
             self._scratch.values = aligned((self._most_used * max(self.column_tiles),), self.dtype)

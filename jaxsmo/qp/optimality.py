@@ -69,7 +69,9 @@ def offsets(problem: DualProblem, beta: AnyArray, errors: AnyArray, ends: Extrem
 
 def gap_unit(problem: DualProblem, offsets: AnyArray) -> AnyArray:
     """Return what a gap is divided by to be in the units of the decision function."""
-    return problem.unit + (problem.margin * offsets).sum(-1)
+    # Term by term: in a device loop a reduction would be an operation of its own.
+    terms = (problem.margin[..., k] * offsets[..., k] for k in range(offsets.shape[-1]))
+    return sum(terms, problem.unit)
 
 
 def objective(problem: DualProblem, beta: AnyArray, errors: AnyArray) -> AnyArray:

@@ -68,3 +68,10 @@ def make_feasible(problem: DualProblem, beta: Floats) -> Floats:
         moved = beta[order] + np.sign(missing) * taken
         beta[order] = np.where(taken >= np.abs(bound - beta)[order], bound[order], moved)
     return beta
+
+
+def started_near(problem: DualProblem, beta: Floats) -> DualProblem:
+    """Move the start near `beta`, which may be a scaled solution of another problem."""
+    for bound in (problem.lower, problem.upper):  # undo the rounding of the scaling
+        beta = np.where(np.abs(beta - bound) <= 1e-12 * np.abs(beta), bound, beta)
+    return problem._replace(start=make_feasible(problem, beta))
