@@ -18,21 +18,21 @@ _HOMES = {
     "PairwiseSMO": "solvers.pairwise",
     "Rule": "pairs.rules",
     "Status": "qp.solution",
-    "fit_svc": "models.fit",
-    "fit_ovr": "models.fit",
-    "fit_svr": "models.fit",
-    "fit_nu_svc": "models.fit",
-    "fit_nu_svr": "models.fit",
-    "fit_one_class": "models.fit",
-    "chunked": "models.chunks",
-    "Fit": "models.fitted",
+    "fit_svc": "pure.fit",
+    "fit_ovr": "pure.fit",
+    "fit_svr": "pure.fit",
+    "fit_nu_svc": "pure.fit",
+    "fit_nu_svr": "pure.fit",
+    "fit_one_class": "pure.fit",
+    "chunked": "pure.chunks",
+    "Fit": "pure.fitted",
     "fit_across_hosts": "estimators.hosts",
-    "tune": "estimators.tuning",
-    "GridSearchCV": "estimators.search",
-    "cross_val_score": "estimators.validation",
-    "cross_val_predict": "estimators.validation",
-    "permutation_test_score": "estimators.validation",
-    "regularization_path": "estimators.validation",
+    "tune": "search.tuning",
+    "GridSearchCV": "search.grid",
+    "cross_val_score": "search.validation",
+    "cross_val_predict": "search.validation",
+    "permutation_test_score": "search.validation",
+    "regularization_path": "search.validation",
     "save": "files.model",
     "load": "files.model",
 }
@@ -43,31 +43,31 @@ if TYPE_CHECKING:
     from jaxsmo import kernels as kernels
     from jaxsmo import plots as plots
     from jaxsmo.estimators.hosts import fit_across_hosts as fit_across_hosts
-    from jaxsmo.estimators.search import GridSearchCV as GridSearchCV
     from jaxsmo.estimators.svm import SVC as SVC
     from jaxsmo.estimators.svm import SVR as SVR
     from jaxsmo.estimators.svm import NuSVC as NuSVC
     from jaxsmo.estimators.svm import NuSVR as NuSVR
     from jaxsmo.estimators.svm import OneClassSVM as OneClassSVM
-    from jaxsmo.estimators.tuning import tune as tune
-    from jaxsmo.estimators.validation import cross_val_predict as cross_val_predict
-    from jaxsmo.estimators.validation import cross_val_score as cross_val_score
-    from jaxsmo.estimators.validation import permutation_test_score as permutation_test_score
-    from jaxsmo.estimators.validation import regularization_path as regularization_path
     from jaxsmo.files.model import load as load
     from jaxsmo.files.model import save as save
-    from jaxsmo.models.chunks import chunked as chunked
-    from jaxsmo.models.fit import fit_nu_svc as fit_nu_svc
-    from jaxsmo.models.fit import fit_nu_svr as fit_nu_svr
-    from jaxsmo.models.fit import fit_one_class as fit_one_class
-    from jaxsmo.models.fit import fit_ovr as fit_ovr
-    from jaxsmo.models.fit import fit_svc as fit_svc
-    from jaxsmo.models.fit import fit_svr as fit_svr
-    from jaxsmo.models.fitted import Fit as Fit
     from jaxsmo.models.textbook import smo as smo
     from jaxsmo.pairs import rules as rules
     from jaxsmo.pairs.rules import Rule as Rule
+    from jaxsmo.pure.chunks import chunked as chunked
+    from jaxsmo.pure.fit import fit_nu_svc as fit_nu_svc
+    from jaxsmo.pure.fit import fit_nu_svr as fit_nu_svr
+    from jaxsmo.pure.fit import fit_one_class as fit_one_class
+    from jaxsmo.pure.fit import fit_ovr as fit_ovr
+    from jaxsmo.pure.fit import fit_svc as fit_svc
+    from jaxsmo.pure.fit import fit_svr as fit_svr
+    from jaxsmo.pure.fitted import Fit as Fit
     from jaxsmo.qp.solution import Status as Status
+    from jaxsmo.search.grid import GridSearchCV as GridSearchCV
+    from jaxsmo.search.tuning import tune as tune
+    from jaxsmo.search.validation import cross_val_predict as cross_val_predict
+    from jaxsmo.search.validation import cross_val_score as cross_val_score
+    from jaxsmo.search.validation import permutation_test_score as permutation_test_score
+    from jaxsmo.search.validation import regularization_path as regularization_path
     from jaxsmo.solvers.pairwise import PairwiseSMO as PairwiseSMO
 
 

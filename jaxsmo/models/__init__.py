@@ -1,1 +1,1 @@
-"""Fitted models, multi-class coding and the pure fit functions."""
+"""Fitted models, multi-class coding, probabilities and the textbook call."""

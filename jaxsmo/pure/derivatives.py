@@ -18,7 +18,7 @@ from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
 from jaxsmo.kernels import Kernel
-from jaxsmo.models import products
+from jaxsmo.pure import products
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsmo.kernels import Kernel
-from jaxsmo.models import products
-from jaxsmo.models.arguments import as_array, check_finite
+from jaxsmo.pure import products
+from jaxsmo.pure.arguments import as_array, check_finite
 from jaxsmo.qp.solution import Status
 
 

@@ -13,10 +13,10 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 from jaxsmo.arrays import Floats, Indices, is_sparse, padded, row_count, select
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
-from jaxsmo.estimators.folds import Fold, take, take_params
 from jaxsmo.gram.remote import row_moments
 from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.gram.stored import StoredDots
+from jaxsmo.search.folds import Fold, take, take_params
 
 
 class _Recorder(BaseEstimator):  # type: ignore[misc]

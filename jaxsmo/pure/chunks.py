@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxsmo.backend import Backend
-from jaxsmo.models.arguments import is_traced
+from jaxsmo.pure.arguments import is_traced
 
 # A CPU takes a chunk's items one by one: this many spread the cost of a call, and stop promptly.
 _CPU_CHUNK = 64

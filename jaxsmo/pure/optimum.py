@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.kernels import Kernel
-from jaxsmo.models import products
 from jaxsmo.pairs.update import at
+from jaxsmo.pure import products
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Status, conclude

@@ -24,8 +24,8 @@ from sklearn.utils.metadata_routing import (
 
 from jaxsmo.arrays import Floats
 from jaxsmo.estimators.base import Scored
-from jaxsmo.estimators.folds import take_params
-from jaxsmo.estimators.trials import Part, Trial
+from jaxsmo.search.folds import take_params
+from jaxsmo.search.trials import Part, Trial
 
 # What `make_scorer` returns. Such a scorer only asks its estimator for predictions.
 _MetricScorer = type(get_scorer("accuracy"))

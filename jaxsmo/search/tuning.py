@@ -19,8 +19,8 @@ from jaxsmo.arrays import Floats, is_sparse, row_count
 from jaxsmo.backend import Backend
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
-from jaxsmo.estimators.held_out import HeldOutLoss, Loss, Setting, Unsolvable
-from jaxsmo.models.arguments import PER_COLUMN
+from jaxsmo.pure.arguments import PER_COLUMN
+from jaxsmo.search.held_out import HeldOutLoss, Loss, Setting, Unsolvable
 
 # Adam then changes each value by up to a fifth at a step, and crosses a usual grid in forty.
 _LEARNING_RATE = 0.2

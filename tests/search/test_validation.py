@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxsmo
 from jaxsmo.estimators.base import BaseSVM
-from jaxsmo.estimators.folds import permuted_folds
+from jaxsmo.search.folds import permuted_folds
 
 TOL = 1e-7
 NAMES = ["cross_val_score", "cross_val_predict", "permutation_test_score"]

@@ -20,9 +20,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.models import arguments as rules
-from jaxsmo.models.arguments import Arguments
-from jaxsmo.models.fitted import Fit
-from jaxsmo.models.program import Model, Posed, run
+from jaxsmo.pure.arguments import Arguments
+from jaxsmo.pure.fitted import Fit
+from jaxsmo.pure.program import Model, Posed, run
 from jaxsmo.qp import formulations
 
 # As for the one-vs-rest estimator: a y with more classes is an ID column or a regression target.

@@ -11,11 +11,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices, fitting
-from jaxsmo.estimators.base import started_near
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.sources import Source
 from jaxsmo.qp import optimality
-from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import newton
 from jaxsmo.solvers.settings import Settings

@@ -17,10 +17,10 @@ from sklearn.utils import indexable
 
 from jaxsmo import checks
 from jaxsmo.arrays import Floats, Indices, row_count
-from jaxsmo.estimators.candidates import Candidate, final_step, is_ours
-from jaxsmo.estimators.folds import Fold, make_folds, permuted_folds
-from jaxsmo.estimators.scoring import Routed, Scoring, route
-from jaxsmo.estimators.trials import Trial, Trials
+from jaxsmo.search.candidates import Candidate, final_step, is_ours
+from jaxsmo.search.folds import Fold, make_folds, permuted_folds
+from jaxsmo.search.scoring import Routed, Scoring, route
+from jaxsmo.search.trials import Trial, Trials
 
 _LOWEST = float(np.finfo(float).min)
 # Methods with a column for each class, and its value where a fold has not seen the class.

@@ -12,10 +12,10 @@ from sklearn.base import clone, is_classifier
 from sklearn.utils import indexable
 
 from jaxsmo.arrays import row_count
-from jaxsmo.estimators.candidates import Candidate, is_ours
-from jaxsmo.estimators.folds import make_folds
-from jaxsmo.estimators.scoring import Routed, Scores, Scoring, is_routing, route
-from jaxsmo.estimators.trials import Trials
+from jaxsmo.search.candidates import Candidate, is_ours
+from jaxsmo.search.folds import make_folds
+from jaxsmo.search.scoring import Routed, Scores, Scoring, is_routing, route
+from jaxsmo.search.trials import Trials
 
 
 def _parameter_column(settings: list[dict[str, Any]], name: str) -> Any:

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices
-from jaxsmo.estimators import swarm
-from jaxsmo.estimators.base import BaseSVM, Task, started_near
-from jaxsmo.estimators.candidates import Candidate, grouped
-from jaxsmo.estimators.folds import Fold
-from jaxsmo.estimators.ladders import Engine, Ladders, Rung, is_dear
+from jaxsmo.estimators.base import BaseSVM, Task
 from jaxsmo.estimators.svm import SVC
-from jaxsmo.estimators.tables import Table
 from jaxsmo.gram.sources import AnyKernel, Source
 from jaxsmo.kernels import Kernel
-from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Status
+from jaxsmo.search.candidates import Candidate, grouped
+from jaxsmo.search.folds import Fold
+from jaxsmo.search.tables import Table
+from jaxsmo.solvers import swarm
+from jaxsmo.solvers.ladders import Engine, Ladders, Rung, is_dear
 from jaxsmo.solvers.settings import Settings
 
 # About how many kernel values a solve reads for each variable, unless the problem is smaller.

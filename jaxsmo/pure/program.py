@@ -11,8 +11,8 @@ from jax import Array, lax
 from jaxsmo.backend import Backend
 from jaxsmo.kernels import RBF, Function, Kernel, Linear, parts
 from jaxsmo.models import derivatives, optimum, products
-from jaxsmo.models.arguments import Arguments, Rule, are_valid, is_traced, prepare
-from jaxsmo.models.fitted import Fit
+from jaxsmo.pure.arguments import Arguments, Rule, are_valid, is_traced, prepare
+from jaxsmo.pure.fitted import Fit
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status, conclude
 

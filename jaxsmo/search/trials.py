@@ -22,10 +22,10 @@ from tqdm import tqdm
 from jaxsmo.arrays import Indices, row_count
 from jaxsmo.backend import Backend
 from jaxsmo.estimators.base import Scored
-from jaxsmo.estimators.candidates import Candidate, grouped
-from jaxsmo.estimators.families import Batch, Job, Poser, batches
-from jaxsmo.estimators.folds import Fold, take, take_params, take_rows
-from jaxsmo.estimators.tables import Table, TransformedTable
+from jaxsmo.search.candidates import Candidate, grouped
+from jaxsmo.search.families import Batch, Job, Poser, batches
+from jaxsmo.search.folds import Fold, take, take_params, take_rows
+from jaxsmo.search.tables import Table, TransformedTable
 
 # Folds posed at a time: enough to fill the device's calls, few enough to overlap with them.
 _FOLDS = 256

@@ -1,0 +1,1 @@
+"""Fits as pure functions, for `jit`, `vmap` and `grad`."""

@@ -1,0 +1,1 @@
+"""Choosing hyperparameters: batched grids and cross-validation, and tuning by gradient."""
