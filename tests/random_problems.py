@@ -63,7 +63,8 @@ def outcome(model, X, y, weight):
             model.fit(X, y, sample_weight=weight)
         except ValueError as error:
             reasons = ("nu is too small", "too large", "number of classes")
-            return "refused: " + [reason for reason in reasons if reason in str(error)][0]
+            (reason,) = (reason for reason in reasons if reason in str(error))
+            return f"refused: {reason}"
     scores = getattr(model, "decision_function", model.predict)(X)
     assert np.isfinite(scores).all()
     if model.converged_:
@@ -82,7 +83,7 @@ if __name__ == "__main__":
         start = time.perf_counter()
         try:
             result = outcome(model, X, y, weight)
-        except (AssertionError, IndexError) as error:
+        except (AssertionError, ValueError) as error:
             result = f"WRONG {error!r}"
         seconds = time.perf_counter() - start
         counts[result] += 1

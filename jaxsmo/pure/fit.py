@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.models import arguments as rules
+from jaxsmo.pure import arguments as rules
 from jaxsmo.pure.arguments import Arguments
 from jaxsmo.pure.fitted import Fit
 from jaxsmo.pure.program import Model, Posed, run

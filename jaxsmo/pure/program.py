@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxsmo.backend import Backend
 from jaxsmo.kernels import RBF, Function, Kernel, Linear, parts
-from jaxsmo.models import derivatives, optimum, products
+from jaxsmo.pure import derivatives, optimum, products
 from jaxsmo.pure.arguments import Arguments, Rule, are_valid, is_traced, prepare
 from jaxsmo.pure.fitted import Fit
 from jaxsmo.qp.problem import DualProblem

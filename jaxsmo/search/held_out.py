@@ -15,7 +15,8 @@ from sklearn.base import clone, is_classifier
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
 from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
 from jaxsmo.kernels import Kernel
-from jaxsmo.models import derivatives, outcome, products
+from jaxsmo.models import outcome
+from jaxsmo.pure import derivatives, products
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, stack, started_near
 from jaxsmo.qp.solution import conclude

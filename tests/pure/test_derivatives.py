@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxsmo
 from jaxsmo import kernels
-from jaxsmo.models import derivatives, optimum, products
+from jaxsmo.pure import derivatives, optimum, products
 from tests.quick_jit import quick_jit
 
 ROWS, TOL, STEP = 30, 1e-13, 1e-6
