@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 T = TypeVar("T")
 
 _AXIS = "devices"
+_SPLIT, _COPIED = PartitionSpec(_AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
 
 # Share of the device's memory that kernel values may take unless the user names a size.
 _CACHE_SHARE = 0.25
@@ -61,20 +62,16 @@ def _jitted(function: Callable[..., T], is_cpu: bool, **static: Any) -> Callable
     return jax.jit(bound, compiler_options=options)
 
 
-def _blank(*, shape: tuple[int, ...], dtype: Any) -> Array:
-    return jax.numpy.zeros(shape, dtype)
-
-
 # Blocks have only a few shapes, so this holds a bounded amount: at most 100 MB for each thread.
 _SPARES: defaultdict[Any, list[Array]] = defaultdict(list)
 
 
 @functools.cache
 def _split(function: Callable[..., T], mesh: Mesh, is_split: tuple[bool, ...]) -> Callable[..., T]:
-    specs = tuple(PartitionSpec(_AXIS) if flag else PartitionSpec() for flag in is_split)
+    specs = tuple(_SPLIT if flag else _COPIED for flag in is_split)
     # Each device runs its own loops, for as long as its own share needs.
     mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(_AXIS), check_vma=False
+        function, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False
     )
     return lambda *arguments: mapped(*arguments)
 
@@ -136,7 +133,7 @@ class Backend:
     @functools.cached_property
     def sharding(self) -> NamedSharding:
         """Splits the first axis of an array over the devices."""
-        return NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec(_AXIS))
+        return NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), _SPLIT)
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
@@ -179,7 +176,8 @@ class Backend:
         """Run `function` on every device, with its share of the first axis of marked arguments."""
         mesh = self.sharding.mesh
         assert isinstance(mesh, Mesh)
-        return self.run(_split(function, mesh, is_split), *arguments)
+        result: T = self.run(_split(function, mesh, is_split), *arguments)
+        return result
 
     def run_into_spare(
         self, function: Callable[..., Array], shape: tuple[int, ...], dtype: Any, *arguments: Any
@@ -192,7 +190,13 @@ class Backend:
         try:
             spare = _SPARES[self.device, shape, np.dtype(dtype)].pop()
         except IndexError:
-            spare = self.run(_blank, shape=shape, dtype=np.dtype(dtype))
+            with self.scope():
+                # A CPU is spared compiling a program for this, and an accelerator a transfer.
+                spare = (
+                    jax.device_put(np.zeros(shape, dtype), may_alias=False)
+                    if self.is_cpu
+                    else jax.numpy.zeros(shape, dtype)
+                )
         return self.run(function, spare, *arguments)
 
     def recycle(self, array: Any) -> None:

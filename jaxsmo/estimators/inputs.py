@@ -203,7 +203,7 @@ def _variance(X: Matrix, weight: Floats) -> float:
         zeros = (weight * (X.shape[1] - np.diff(X.indptr))).sum()
         return float(((entry_weight * (X.data - mean) ** 2).sum() + zeros * mean**2) / total)
     # Measured from one of the entries, a constant X has a variance of exactly zero.
-    origin, step = X[weight.argmax(keepdims=True)][0, 0], max(_CHUNK_VALUES // X.shape[1], 1)
+    origin, step = X[np.array([weight.argmax()])][0, 0], max(_CHUNK_VALUES // X.shape[1], 1)
     if isinstance(X, RemoteMatrix):
         moments = np.array(X.moments(origin))
     else:

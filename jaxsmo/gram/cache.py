@@ -14,6 +14,8 @@ _PAGE = 2048
 _CALL_COLUMNS, _STRIDE = 4096, 4
 # Columns computed at a time when the whole matrix is stored.
 _STRIP = 512
+# Of the columns that enter a block, this share never moves and so is not needed for the update.
+_WASTED_SHARE = 0.5
 # Nanoseconds to read one stored value: along a column, and from scattered places.
 READ_COST, GATHER_COST = 0.1, 1.3
 
@@ -105,8 +107,7 @@ class CachedGram(Gram):
         needed = np.unique(samples)
         missing = np.count_nonzero(self._slot[needed] < 0)
         saving = samples.size * samples.shape[1] * (self.cost - GATHER_COST)
-        # Most columns that enter a block move, and would be computed for the update anyway.
-        if missing * len(self.rows) * self.cost / 2 < saving:
+        if missing * len(self.rows) * self.cost * _WASTED_SHARE < saving:
             self.fetch(needed)
         if saving <= 0 or (self._slot[needed] < 0).any():
             return self.source.blocks(samples)

@@ -11,7 +11,7 @@ from jaxsmo.gram.remote import DeviceMatrix
 # Values converted at a time, so that the float64 intermediate stays in the processor's cache.
 _CHUNK_VALUES = 1 << 16
 # Above this width a tile is dear enough for finer sizes to pay for their extra calls.
-_WIDE = 256
+_WIDE = 512
 # A tile's operand holds at most this many values, however wide the data.
 _OPERAND_VALUES = 1 << 23
 

@@ -25,6 +25,8 @@ AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
 _CENTRE_ROWS = 512
 # A sparse column is centred if it is full and its mean is this many deviations from zero.
 _OFF_CENTRE = 4
+# The share of rows that must repeat another before their values are computed only once.
+_WORTH_MERGING = 0.1
 # float32 is tried only while magnitudes are within this factor of one, so it cannot overflow.
 _FLOAT32_RANGE = 1e6
 # Past this magnitude, |x|² + |z|² − 2 x · z leaves an RBF value no digits in float32 and too few
@@ -196,6 +198,25 @@ class Source:
     @cached_property
     def fast(self) -> Gram:
         return self.exact if self.first_dtype is np.float64 else self.gram(np.float32)
+
+    @cached_property
+    def originals(self) -> Indices | None:
+        """For each row, the number of one that equals it, if enough repeat to be worth using."""
+        if not (self.is_tiled and isinstance(self.X, np.ndarray)):
+            return None
+        # Equal rows have equal norms, so sorting by those brings most of them together.
+        squares = self.keep(np.float32)[1]
+        order = np.argsort(squares, kind="stable")
+        repeats = 1 + np.flatnonzero(np.diff(squares[order]) == 0)
+        if len(repeats) < _WORTH_MERGING * self.count:
+            return None
+        is_first = np.ones(self.count, bool)
+        for part, _ in tiles(len(repeats), (1024,)):
+            places = repeats[part]
+            is_first[places] = (self.X[order[places]] != self.X[order[places - 1]]).any(1)
+        originals = np.empty(self.count, np.intp)
+        originals[order] = order[is_first][is_first.cumsum() - 1]
+        return originals if is_first.mean() < 1 - _WORTH_MERGING else None
 
     @cached_property
     def diagonal(self) -> Floats:

@@ -27,7 +27,8 @@ class DualProblem(NamedTuple):
 
     def take(self, variables: Indices) -> "DualProblem":
         """Return the problem restricted to some variables."""
-        return DualProblem(*[field.take(variables, axis=-1) for field in self[:6]], *self[6:])
+        fields = [field.take(variables, axis=-1) for field in self[:6]]
+        return DualProblem._make([*fields, self.unit, self.margin])
 
     def over(self, rows: Indices) -> "DualProblem":
         """Renumber the samples: what was row i is now `rows[i]`."""

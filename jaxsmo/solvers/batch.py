@@ -22,6 +22,8 @@ from jaxsmo.solvers.whole import WHOLE_SIZES, solve_whole
 
 # Nanoseconds per value above which storing it, in memory that is new to the process, pays.
 _WORTH_CACHING = 2.0
+# Nanoseconds per value above which finding repeated rows in each request pays.
+_WORTH_MERGING = 0.5
 # About how many columns a large problem computes: the yardstick for storing all of them at once.
 _USUAL_COLUMNS = 1500
 # Variables of the problems that advance together; each takes about a hundred bytes.
@@ -95,6 +97,8 @@ def _track_jobs(
     """Return the block driver's jobs, and how many of them may run at once."""
     fast, exact, scale = source.fast, source.exact, source.rounding_scale
     numbers = list(problems)
+    if fast.cost > _WORTH_MERGING and not source.is_linear and source.originals is not None:
+        problems = {number: problems[number].over(source.originals) for number in numbers}
     variables = sum(len(problem.sample) for problem in problems.values())
     rows = union([problem.sample for problem in problems.values()])
     workers = min(source.workers, len(numbers))

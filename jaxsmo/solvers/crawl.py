@@ -68,7 +68,7 @@ class Crawl:
         enough = max(enough, 8 * np.finfo(float).eps * np.abs(remainder).max())
         rows = np.empty((most, self._count))
         for rank in range(most):  # Cholesky's method, taking the largest pivot first
-            pivot = remainder.argmax(keepdims=True)
+            pivot = np.array([remainder.argmax()])
             if remainder[pivot] <= enough * np.sqrt(rank + 1):
                 return rows[:rank].T
             column = yield from products.one(Backlog(everything, pivot, np.ones(1)), is_exact=True)
@@ -83,7 +83,7 @@ class Crawl:
         self._next_restart = 3 * self._work
         affordable = np.sqrt(2 * self._work / (interior.USUAL_STEPS * self._count * _ALGEBRA_COST))
         most = int(min(affordable, self._count + 1, _LARGEST_FACTOR / (8 * self._count)))
-        Z = yield from self._factor(products, most, aim / max(np.linalg.norm(beta), aim, 1e-300))
+        Z = yield from self._factor(products, most, aim / max(float(np.linalg.norm(beta)), aim, 1e-300))
         if Z is None:
             return None
 

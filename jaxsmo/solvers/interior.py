@@ -45,7 +45,8 @@ def restart(Z: Floats, problem: DualProblem, beta: Floats, errors: Floats) -> Fl
     history = [(first_product, slacks / multipliers)]
 
     def position() -> Floats:
-        return np.where(slacks[0] < slacks[1], bounds[0] + slacks[0], bounds[1] - slacks[1])
+        is_low = slacks[0] < slacks[1]
+        return np.asarray(np.where(is_low, bounds[0] + slacks[0], bounds[1] - slacks[1]))
 
     for _ in range(_MOST_STEPS):
         products = slacks * multipliers

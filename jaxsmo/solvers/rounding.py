@@ -51,6 +51,11 @@ class Drift:
         """The usual error of a variable that the last check recomputed."""
         return self._epsilon * self._travelled * self._usual_scale
 
+    @property
+    def usual_doubt(self) -> float:
+        """About how uncertain the check will take a pair's gap to be."""
+        return 3 * self._safety * self.typical
+
     def begin_check(self, beta: Floats) -> None:
         # A kernel value is rounded the same way each time, so the net change counts as well.
         recent = np.hypot(self._travelled, spread(self.scale, beta - self._checked_beta))

@@ -18,6 +18,8 @@ from jaxsmo.solvers.settings import Settings
 
 # Solving to a little under `tol` leaves room for rounding, so that few rows need the check.
 AIM = 0.9
+# The share of `tol` by which a problem may be solved further, to leave nothing in doubt.
+_MOST_DOUBT = 0.6
 # A block is solved to this share of the gap: more would be undone by the next block.
 _BLOCK_PROGRESS = 0.1
 # The gap falls to this share between admissions of new rows, and between reviews of parked ones.
@@ -140,7 +142,10 @@ class Track:
             floor = float(rounding.gap_rounding(active.problem, scale, active.beta))
         else:
             floor = self.drift.typical
-        self._aim = max(AIM * self.settings.tol * self._unit - floor, floor)
+        tol = self.settings.tol * self._unit
+        # Going a little further is cheaper than checking every free variable in float64.
+        doubt = 0.0 if self.is_exact else self.drift.usual_doubt
+        self._aim = max(AIM * tol - max(floor, doubt if doubt < _MOST_DOUBT * tol else 0.0), floor)
         if np.isnan(self.gap) or self.gap == np.inf:
             self.status = Status.NONFINITE
 
