@@ -13,6 +13,8 @@ BLOCK_SIZES = (256, 512, 1024, 2048)
 _PLACES_PER_FREE = 1.25
 # A block has room for half of the violators, within these limits.
 _FEWEST_NEWCOMERS, _MOST_NEWCOMERS = 256, 640
+# One block of all the active variables saves rounds, and may be this much larger for it.
+_WORTH_ALL = 2
 # Satisfied variables kept active for each one that is free or violating, and at least.
 _WATCHED_PER_LIVE, _WATCHED = 2.0, 512
 # Compaction costs a pass over the active set, so it waits until this share can go.
@@ -69,7 +71,7 @@ def choose_block(active: ActiveSet, ends: Extremes, recent: Mask) -> Indices:
     violators = np.count_nonzero(rising > offsets) + np.count_nonzero(falling > -offsets)
     newcomers = min(max(int(violators - len(free)) // 2, _FEWEST_NEWCOMERS), _MOST_NEWCOMERS)
     size = fitting(int(_PLACES_PER_FREE * len(free)) + newcomers, BLOCK_SIZES)
-    if count <= size:
+    if count <= min(_WORTH_ALL * size, BLOCK_SIZES[-1]):
         return np.arange(count)
     chosen = np.zeros(count, bool)
     if len(free) > size / _PLACES_PER_FREE:
