@@ -70,9 +70,7 @@ _SPARES: defaultdict[Any, list[Array]] = defaultdict(list)
 def _split(function: Callable[..., T], mesh: Mesh, is_split: tuple[bool, ...]) -> Callable[..., T]:
     specs = tuple(_SPLIT if flag else _COPIED for flag in is_split)
     # Each device runs its own loops, for as long as its own share needs.
-    mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False
-    )
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False)
     return lambda *arguments: mapped(*arguments)
 
 

@@ -321,6 +321,14 @@ class Function(Kernel):
             return self.function(A, B)
 
 
+def is_built_in(kernel: Any) -> bool:
+    """Whether a kernel is made of this module's formulas alone, whose properties are known."""
+    return all(
+        type(part).__module__ == __name__ and not isinstance(part, Function)
+        for part in parts(kernel)
+    )
+
+
 def parts(kernel: Any) -> list[Any]:
     """List the simple kernels of which `kernel` is a sum or product."""
     if isinstance(kernel, _Combination):

@@ -65,8 +65,27 @@ def test_a_grid_search_reaches_nested_parameters():
 
 @pytest.mark.parametrize(
     ("kernel", "rows", "message"),
-    [("chi2", X - 1, "Negative values"), (RBF(-1.0), X, "gamma"), (RBF(SCALES[:2]), X, "gamma")],
+    [
+        ("chi2", X - 1, "Negative values"),
+        (RBF(-1.0), X, "gamma"),
+        (RBF(SCALES[:2]), X, "gamma"),
+        (Polynomial(degree=2.5), X, "degree"),
+        (kernels.Function(lambda A, B: A @ B.T + A[:, :1]), X, "not symmetric"),
+    ],
 )
 def test_misuse_is_refused(kernel, rows, message):
     with pytest.raises(ValueError, match=message):
         SVC(kernel=kernel).fit(rows, y)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_traced_function_sees_every_column_and_its_current_closure(form):
+    setting = {}
+
+    def mean_distance(A, B):
+        return jax.numpy.exp(-setting["gamma"] * ((A[:, None] - B) ** 2).mean(-1))
+
+    for setting["gamma"] in (4.0, 40.0):
+        model = SVR(kernel=kernels.Function(mean_distance), tol=1e-8).fit(form(X), y)
+        expected = SVR(gamma=setting["gamma"] / 4, tol=1e-8).fit(X, y).predict(X)
+        assert_allclose(model.predict(X), expected, atol=1e-6)

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -36,6 +36,7 @@ from jaxsmo.writing import FilePath
 
 # What a problem, its solution and the model keep for each variable.
 _BYTES_PER_VARIABLE = 64
+_LIMITS = (Status.MAX_STEPS, Status.MAX_TIME)
 
 
 @dataclass
@@ -149,7 +150,9 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
                 source, problems, replace(settings, report=report)
             )
         count = len(task.problems)
-        self._adopt(X, source, task, solutions[:count])
+        # A fold that a limit cut short makes the probabilities as doubtful as any other result.
+        cut = [end for end in solutions[count:] if end.status in _LIMITS]
+        self._adopt(X, source, task, solutions[:count], cut)
         if task.extras:
             places = np.searchsorted(rows, np.arange(row_count(X)))
             self._use_extras(source, places, task, solutions[count:])
@@ -197,7 +200,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         problems, is_done = checkpoint.resume(problems), False
         try:
             ends = self._solve(source, problems, replace(settings, note=checkpoint.note))
-            is_done = all(end.status not in (Status.MAX_STEPS, Status.MAX_TIME) for end in ends)
+            is_done = all(end.status not in _LIMITS for end in ends)
             return ends
         finally:
             checkpoint.close(is_done=is_done)
@@ -216,7 +219,14 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             beta = beta[problem.sample] * (shrink * self._scales[output])
             task.problems[number] = started_near(problem, beta)
 
-    def _adopt(self, X: Any, source: Source, task: Task, solutions: list[Solution]) -> None:
+    def _adopt(
+        self,
+        X: Any,
+        source: Source,
+        task: Task,
+        solutions: list[Solution],
+        others: Sequence[Solution] = (),
+    ) -> None:
         """Set the fitted attributes, or raise if a problem has no usable solution."""
         for problem, solution in zip(task.problems, solutions, strict=True):
             if reason := outcome.failure(source, problem, solution, self.tol):
@@ -248,6 +258,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         self._fitted_C = getattr(self, "C", 1.0)
         self.n_iter_: Any = steps if outputs > 1 or task.classes is not None else int(steps[0])
         self.objective_ = objective
+        solutions = [*solutions, *others]
         self.kkt_gap_ = max(float(solution.gap) for solution in solutions)
         self.converged_ = all(solution.status == Status.CONVERGED for solution in solutions)
         self.fit_status_ = int(not self.converged_)

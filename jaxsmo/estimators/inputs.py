@@ -1,6 +1,7 @@
 """Validation of what the estimators are given, and the kernel that their parameters describe."""
 
 import copy
+import functools
 import os
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -153,7 +154,8 @@ def check_rows(model: Any, X: Any, *, reset: bool, may_stay: bool = False) -> An
         return X
     kernel = model.kernel
     is_function = callable(kernel) and not isinstance(kernel, kernels.Kernel)
-    if is_function and not sparse.issparse(X) and not _is_numeric_table(X):
+    had_objects = is_function and not reset and isinstance(model._expansion.vectors, list)
+    if is_function and not sparse.issparse(X) and (had_objects or not _is_numeric_table(X)):
         if not row_count(X):
             raise ValueError("X has no rows.")
         return np.asarray(X) if hasattr(X, "shape") else list(X)
@@ -198,10 +200,13 @@ def _variance(X: Matrix, weight: Floats) -> float:
     """Return the variance of all entries, with each row counted `weight` times."""
     total = weight.sum() * X.shape[1]
     if is_sparse(X):
-        entry_weight = np.repeat(weight, np.diff(X.indptr))
-        mean = (entry_weight * X.data).sum() / total
-        zeros = (weight * (X.shape[1] - np.diff(X.indptr))).sum()
-        return float(((entry_weight * (X.data - mean) ** 2).sum() + zeros * mean**2) / total)
+        lengths = np.diff(X.indptr)
+        counts = np.repeat(weight, lengths)
+        values, counts = X.data[counts > 0], counts[counts > 0]
+        zeros = (weight * (X.shape[1] - lengths)).sum()
+        values = values if zeros else values - values[0]
+        mean = (counts * values).sum() / total
+        return float(((counts * (values - mean) ** 2).sum() + zeros * mean**2) / total)
     # Measured from one of the entries, a constant X has a variance of exactly zero.
     origin, step = X[np.array([weight.argmax()])][0, 0], max(_CHUNK_VALUES // X.shape[1], 1)
     if isinstance(X, RemoteMatrix):
@@ -219,7 +224,11 @@ def make_kernel(model: Any, X: Any, weight: Floats) -> AnyKernel:
     name, gamma = model.kernel, model.gamma
     if isinstance(name, kernels.Kernel):
         _check_kernel_object(name, X.shape[1])
-        return copy.deepcopy(name)
+        kernel = copy.deepcopy(name)
+        for part in kernels.parts(kernel):
+            if isinstance(part, kernels.Function):  # an old trace would keep what it closed over
+                part.function = functools.partial(part.function)
+        return kernel
     if callable(name):
         return name  # type: ignore[no-any-return]
     if name == "precomputed":
@@ -245,7 +254,9 @@ def make_kernel(model: Any, X: Any, weight: Floats) -> AnyKernel:
 
 def _check_kernel_object(kernel: kernels.Kernel, width: int) -> None:
     for part in kernels.parts(kernel):
-        if type(part).__module__ != kernels.__name__ or not hasattr(part, "gamma"):
+        if isinstance(part, kernels.Polynomial) and not _RULES["degree"][0](part.degree):
+            raise ValueError(f"The degree of kernel {part!r} must be a whole number.")
+        if not kernels.is_built_in(part) or not hasattr(part, "gamma"):
             continue
         gamma = np.asarray(part.gamma)
         shapes = ((), (width,)) if isinstance(part, tuple(_SCALED_KERNELS.values())) else ((),)
@@ -263,8 +274,8 @@ def check_domain(kernel: AnyKernel, X: Any) -> None:
 
 
 def check_symmetry(source: Source) -> None:
-    """Test all of a precomputed matrix, and a sample of a callable's values."""
-    if isinstance(source.kernel, kernels.Kernel):
+    """Test all of a precomputed matrix, and a sample of a user's kernel's values."""
+    if kernels.is_built_in(source.kernel):
         return
     K = source.X
     if source.kernel is not precomputed:

@@ -29,6 +29,9 @@ class Gram(ABC):
     dtype: type[np.floating]
     # Nanoseconds to produce one value.
     cost: float
+    # False for a caller's values, which may differ from their mirror image by rounding. A verdict
+    # must then use each as it was given.
+    is_symmetric = True
 
     @abstractmethod
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
@@ -42,7 +45,7 @@ class Gram(ABC):
         """Return the (lanes, q, q) square submatrices for (lanes, q) rows."""
         out = aligned(block_shape(samples), self.dtype)
         for matrix, rows in zip(out, samples, strict=True):
-            self.columns(rows, rows, matrix)
+            self.columns(rows, rows, matrix if self.is_symmetric else matrix.T)
         return out
 
     def times_each(self, products: list[Product]) -> list[Floats]:

@@ -32,8 +32,8 @@ def _sum_pages(store: Array, pages: Array, weights: Array, count: Array) -> Arra
     return total
 
 
-def _gather_blocks(spare: Array, store: Array, starts: Array, places: Array) -> Array:
-    index = starts[:, :, None] + places[:, None, :]
+def _gather_blocks(spare: Array, store: Array, rows: Array, columns: Array) -> Array:
+    index = rows[:, :, None] + columns[:, None, :]
     return store.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -85,6 +85,9 @@ class CachedGram(Gram):
 
     def fill(self) -> None:
         """Store the whole matrix, which must fit, computing only one triangle of it."""
+        if not self.source.is_symmetric:
+            self.fetch(self.rows)
+            return
         count = len(self.rows)
         for start in range(0, count, _STRIP):
             strip = slice(start, min(start + _STRIP, count))
@@ -113,7 +116,9 @@ class CachedGram(Gram):
             return self.source.blocks(samples)
         index = np.int32 if self._store.size < 2**31 else np.int64
         starts = (self._slot[samples] * (self._pages * _PAGE)).astype(index)
-        arguments = self._store, starts, self._place[samples].astype(index)
+        sides = starts, self._place[samples].astype(index)
+        # Reading each stored column as a row is faster, if that is the same.
+        arguments = self._store, *(sides if self.source.is_symmetric else sides[::-1])
         return self.backend.run_into_spare(
             _gather_blocks, block_shape(samples), self.dtype, *arguments
         )

@@ -12,7 +12,7 @@ from jaxsmo.arrays import Floats, Indices, Matrix, aligned, bucket, select
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.tiled import add_product, padded_weights, tiles, unpadded
-from jaxsmo.kernels import Kernel
+from jaxsmo.kernels import Kernel, is_built_in
 
 # Maps (r,) rows and (c,) columns to their (r, c) values.
 TileFunction = Callable[[Indices, Indices], Floats]
@@ -28,6 +28,7 @@ class HostGram(Gram):
     dtype = np.float64
     # An unknown function is taken to be dear, so that its values are cached.
     cost = 20.0
+    is_symmetric = False
 
     def __init__(self, tile: TileFunction, backend: Backend) -> None:
         self.tile, self.backend = tile, backend
@@ -95,13 +96,13 @@ def _evaluate(kernel: Kernel, A: Array, B: Array) -> Array:
 def densified_tiles(kernel: Kernel, left: Matrix, right: Matrix, backend: Backend) -> TileFunction:
     """Serve a kernel that needs more than dot products from two CSR matrices.
 
-    Columns that are zero on both sides of a tile add nothing to such a kernel, and are skipped.
+    Columns that are zero on both sides of a tile add nothing to a built-in kernel, and are skipped.
     """
-    kernel = kernel.astype(np.float64)
+    kernel, may_skip = kernel.astype(np.float64), is_built_in(kernel)
 
     def small_tile(A: Matrix, B: Matrix) -> Floats:
-        used = np.union1d(A.indices, B.indices)
-        width = bucket(len(used), 16)
+        used = np.union1d(A.indices, B.indices) if may_skip else np.arange(A.shape[1])
+        width = bucket(len(used), 16) if may_skip else len(used)
 
         def dense(X: Matrix) -> Floats:
             out = np.zeros((_DENSIFIED_ROWS, width))
@@ -109,10 +110,10 @@ def densified_tiles(kernel: Kernel, left: Matrix, right: Matrix, backend: Backen
             out[owner, np.searchsorted(used, X.indices)] = X.data
             return out
 
-        narrowed = jax.tree.map(
-            lambda leaf: np.pad(leaf[used], (0, width - len(used))) if leaf.ndim else leaf, kernel
-        )
-        values = backend.run(_evaluate, narrowed, dense(A), dense(B))
+        def narrow(leaf: Floats) -> Floats:
+            return np.pad(leaf[used], (0, width - len(used))) if leaf.ndim and may_skip else leaf
+
+        values = backend.run(_evaluate, jax.tree.map(narrow, kernel), dense(A), dense(B))
         return np.asarray(values)[: A.shape[0], : B.shape[0]]
 
     def tile(rows: Indices, columns: Indices) -> Floats:

@@ -88,7 +88,9 @@ class HostsGram(Gram):
 
     def _against(self, columns: Indices, left: Rows | None) -> TiledGram:
         source = self._source
-        right = DenseRows(source.X[columns], source.centre, self.dtype, self.backend)
+        right = DenseRows(
+            source.X[columns], source.centre_for(self.dtype), self.dtype, self.backend
+        )
         assert isinstance(source.formula, Kernel)
         return (LinearGram if source.is_linear else TiledGram)(source.formula, left or right, right)
 
@@ -116,12 +118,9 @@ class HostsSource(Source):
 
     is_local = False
 
-    def keep(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
-        if dtype not in self._kept:
-            rows = self._rows(self.X.own, dtype)
-            with np.errstate(over="ignore", invalid="ignore"):
-                self._kept[dtype] = rows, exchange(rows.keep(), self.X.counts)
-        return self._kept[dtype]
+    def _convert(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
+        rows = self._rows(self.X.own, dtype)
+        return rows, exchange(rows.keep(), self.X.counts)
 
     def gram(self, dtype: type[np.floating], other: None = None, *, swap: bool = False) -> Gram:
         is_kept = dtype is self.first_dtype

@@ -16,14 +16,14 @@ from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseRows, centred
 from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram, tiles
-from jaxsmo.kernels import RBF, Kernel, Linear, parts
+from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, parts
 
 # A kernel object, or a function of two sets of rows that only the host can run.
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
 
 # Rows that estimate the centre, which need only be roughly central.
-_CENTRE_ROWS = 512
-# A sparse column is centred if it is full and its mean is this many deviations from zero.
+_CENTRE_ROWS = 100
+# A sparse column is centred if it is full and its median is this many deviations from zero.
 _OFF_CENTRE = 4
 # The share of rows that must repeat another before their values are computed only once.
 _WORTH_MERGING = 0.1
@@ -41,18 +41,24 @@ def precomputed(values: Floats, columns: Indices) -> Floats:
     return values[:, columns]
 
 
+def _median(rows: Floats) -> Floats:
+    # A mean would follow one outlier, and subtracting it would then wipe out every other row.
+    return np.array(np.sort(rows, axis=0)[len(rows) // 2])
+
+
 def _find_centre(X: Matrix) -> Floats | None:
     rows = X[:: max(X.shape[0] // _CENTRE_ROWS, 1)]
     if not is_sparse(X):
-        return np.asarray(rows.mean(0))
+        return _median(rows)
     used, counts = np.unique(rows.indices, return_counts=True)
     full = used[counts == rows.shape[0]]
     values = rows[:, full].toarray()
-    is_far = np.abs(values.mean(0)) > _OFF_CENTRE * values.std(0)
+    middle = _median(values)
+    is_far = np.abs(middle) > _OFF_CENTRE * _median(np.abs(values - middle))
     if not is_far.any():
         return None
     centre = np.zeros(X.shape[1])
-    centre[full[is_far]] = values.mean(0)[is_far]
+    centre[full[is_far]] = middle[is_far]
     return centre
 
 
@@ -80,7 +86,7 @@ class Source:
         # Lookups by column are cheap only while there are fewer columns than non-zeros.
         is_vast = self.is_tiled and is_sparse(X) and X.shape[1] > max(X.nnz, 1 << 16)
         self._vocabulary = np.unique(X.indices) if is_vast else None
-        self._kept: dict[type[np.floating], tuple[Rows, Floats]] = {}
+        self._kept: dict[tuple[type, bool], tuple[Rows, Floats]] = {}
 
     def with_kernel(self, kernel: Kernel) -> "Source":
         """Return the source for other hyperparameters, sharing the converted rows."""
@@ -91,20 +97,34 @@ class Source:
                 del vars(other)[name]
         return other
 
+    def centre_for(self, dtype: type[np.floating]) -> Floats | None:
+        """Return the centre, unless the formula takes differences and centring could only round."""
+        if dtype is np.float32 or self.is_linear or self.centre is None:
+            return self.centre
+        return self.centre if any(isinstance(part, RBF) for part in parts(self.formula)) else None
+
     def _rows(self, X: Matrix, dtype: type[np.floating]) -> Rows:
         backend = self.backend.precise if dtype is np.float64 else self.backend
+        centre = self.centre_for(dtype)
         if is_sparse(self.X):
             X = X if is_sparse(X) else type(self.X)(X)
-            return SparseRows(centred(X, self.centre), self._vocabulary, dtype, backend)
-        return (ShardedRows if backend.is_split else DenseRows)(X, self.centre, dtype, backend)
+            return SparseRows(centred(X, centre), self._vocabulary, dtype, backend)
+        return (ShardedRows if backend.is_split else DenseRows)(X, centre, dtype, backend)
+
+    def _key(self, dtype: type[np.floating]) -> tuple[type, bool]:
+        return dtype, self.centre_for(dtype) is None
+
+    def _convert(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
+        rows = self._rows(self.X, dtype)
+        return rows, rows.keep()
 
     def keep(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
         """Return the rows converted once and for all, and their squared norms."""
-        if dtype not in self._kept:
-            rows = self._rows(self.X, dtype)
+        key = self._key(dtype)
+        if key not in self._kept:
             with np.errstate(over="ignore", invalid="ignore"):
-                self._kept[dtype] = rows, rows.keep()
-        return self._kept[dtype]
+                self._kept[key] = self._convert(dtype)
+        return self._kept[key]
 
     @cached_property
     def magnitude(self) -> Floats | None:
@@ -139,15 +159,17 @@ class Source:
         """float32 wherever its rounding can be estimated and it cannot overflow."""
         if self.magnitude is None or self.formula is not self.kernel:
             return np.float64
-        largest_norm = np.sqrt(self.keep(np.float32)[1].max())
-        sizes = (self.magnitude.max(), largest_norm)
+        squares = self.keep(np.float32)[1]
+        sizes = [self.magnitude.max(), np.sqrt(squares.max())]
+        if any(isinstance(part, Cosine | Tanimoto) for part in parts(self.kernel)):
+            sizes.append(np.sqrt(squares.min()))  # these divide by it
         is_moderate = all(1 / _FLOAT32_RANGE < size < _FLOAT32_RANGE for size in sizes)
         return np.float32 if is_moderate else np.float64
 
     def _own_rows(self, dtype: type[np.floating]) -> Rows:
         # A few float64 rows for the final check are cheaper to convert as they are needed.
         is_occasional = dtype is not self.first_dtype and not is_sparse(self.X)
-        if is_occasional and dtype not in self._kept:
+        if is_occasional and self._key(dtype) not in self._kept:
             return self._rows(self.X, dtype)
         return self.keep(dtype)[0]
 
@@ -165,7 +187,9 @@ class Source:
         if is_sparse(self.X) and not kernel.uses_dots():
             left = left if is_sparse(left) else type(self.X)(left)
             backend = self.backend.precise
-            return HostGram(densified_tiles(kernel, left, self.X, backend), backend)
+            return HostGram(
+                densified_tiles(kernel.without_cancellation(), left, self.X, backend), backend
+            )
         own = self._own_rows(dtype)
         sides = (own if other is None else self._rows(other, dtype), own)
         kind = LinearGram if self.is_linear else TiledGram
@@ -244,9 +268,10 @@ class Source:
 
     def shifted_rows(self, rows: Indices | slice = slice(None)) -> Matrix:
         """Return some rows less the centre."""
+        centre = self.centre_for(np.float64)
         if is_sparse(self.X):
-            return centred(self.X[rows], self.centre)
-        return self.X[rows] if self.centre is None else self.X[rows] - self.centre
+            return centred(self.X[rows], centre)
+        return self.X[rows] if centre is None else self.X[rows] - centre
 
     def intercept_shift(self, rows: Indices, weights: Floats) -> float:
         """Return what to add to a fitted intercept to undo the centring of the linear kernel."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count
+from jaxsmo.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.sources import AnyKernel, Source
@@ -21,6 +21,8 @@ _CHUNK_VALUES = 1 << 23
 _WORTH_FLOAT32 = 5e6
 # A float32 score is trusted beyond this many epsilons of the sum of its terms' sizes.
 _SAFETY = 4.0
+# A row whose squared norm is below this may have underflowed in float32.
+_SMALLEST_SQUARE = 1e-20
 # The linear kernel's w is formed only up to this many non-zeros.
 _LARGEST_W = 1 << 25
 
@@ -132,7 +134,8 @@ class Expansion:
         gram = source.gram(np.float32, X)
         assert isinstance(gram, TiledGram)
         with np.errstate(all="ignore"):  # a row that overflows fails the comparison
-            magnitude = gram.kernel.magnitude(gram.left.keep())
+            squares = gram.left.keep()
+            magnitude = np.where(squares > _SMALLEST_SQUARE, gram.kernel.magnitude(squares), np.inf)
             sizes = abs(self.weights) @ source.rounding_scale
             scores = self._sum(gram, count)
             bound = _SAFETY * np.finfo(np.float32).eps * sizes.max() * magnitude
@@ -154,9 +157,10 @@ class Expansion:
         without changing them. Rows with enough are then scored in float32.
         """
         count = row_count(X)
-        width = X.shape[1] if isinstance(X, np.ndarray) and X.ndim == 2 else 1
-        step = max(_CHUNK_VALUES // max(len(self.intercept), width) // 4096, 1) * 4096
-        step = min(step, max(4 * _CHUNK_VALUES // len(self.intercept), 1))
+        # Rows are made dense, a piece at a time, if either side is.
+        tables = [t for t in (X, self.vectors) if isinstance(t, np.ndarray) and t.ndim == 2]
+        per_row = max([len(self.intercept), *(table.shape[1] for table in tables)])
+        step = bucket(max(_CHUNK_VALUES // per_row, 1), 1)
         pieces = []
         for start in range(0, count, step):
             rows = X[start : start + step] if count > step else X

@@ -9,6 +9,8 @@ from jaxsmo.qp.solution import Solution, Status
 
 # Rounding this large, in the units of the margin, leaves no model worth returning.
 _HOPELESS_GAP = 0.1
+# A kernel is blamed only if its values' rounding would defeat even the default tolerance.
+_USUAL_TOL = 1e-3
 
 _REMEDIES = {
     Status.MAX_STEPS: "it reached max_iter. Raise max_iter, or scale X",
@@ -32,7 +34,9 @@ def failure(source: Source, problem: DualProblem, solution: Solution, tol: float
     if is_hopeless and np.isinf(problem.upper).any():
         return "C=inf asks for a hard margin, but this kernel cannot fit every row. Use a finite C."
     is_power = any(isinstance(part, Polynomial) for part in parts(source.kernel))
-    if solution.status == Status.NONFINITE or (is_power and largest * np.finfo(float).eps > tol):
+    if solution.status == Status.NONFINITE or (
+        is_power and largest * np.finfo(float).eps > max(tol, _USUAL_TOL)
+    ):
         return (
             f"The kernel's values on X reach {largest:.1e}, too large to solve with in float64. "
             "Scale X and y, or lower gamma, degree or C."

@@ -69,12 +69,15 @@ def run_tracks(
                 tracks[number].settings.report(1, float(end.value.gap))
         if not requests:
             return [solutions[number] for number in range(len(tracks))]
-        turn = min(map(_turn, requests.values()))
+        # Remedies for crawling hold large matrices, so such problems go one at a time.
+        crawling = [number for number in requests if tracks[number].crawl.is_crawling]
+        ready = {number: requests[number] for number in sorted(requests.keys() - crawling[1:])}
+        turn = min(map(_turn, ready.values()))
         answers = {}
         for is_exact, gram in ((False, fast), (True, exact)):
             works: dict[int, Any] = {
                 number: request.work
-                for number, request in requests.items()
+                for number, request in ready.items()
                 if request.is_exact == is_exact and _turn(request) == turn
             }
             if works:

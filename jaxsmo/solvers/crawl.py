@@ -83,7 +83,9 @@ class Crawl:
         self._next_restart = 3 * self._work
         affordable = np.sqrt(2 * self._work / (interior.USUAL_STEPS * self._count * _ALGEBRA_COST))
         most = int(min(affordable, self._count + 1, _LARGEST_FACTOR / (8 * self._count)))
-        Z = yield from self._factor(products, most, aim / max(float(np.linalg.norm(beta)), aim, 1e-300))
+        Z = yield from self._factor(
+            products, most, aim / max(float(np.linalg.norm(beta)), aim, 1e-300)
+        )
         if Z is None:
             return None
 

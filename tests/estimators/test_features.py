@@ -208,3 +208,18 @@ SVC().fit([[0.0], [1.0]], [0, 1])
 assert dict(jax.config.values) == before | {"jax_num_cpu_devices": 2}
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_probability_folds_that_are_cut_short_are_reported():
+    model = SVC(probability=True, warm_start=True).fit(X[:200], y[:200])
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        assert not model.set_params(max_time=1e-9).fit(X[:200], y[:200]).converged_
+
+
+def test_a_callable_kernel_on_lists_of_numbers_gets_lists_for_one_row_too():
+    def shared(A, B):
+        assert all(type(row) is list for row in A)
+        return [[len(set(a) & set(b)) for b in B] for a in A]
+
+    model = SVC(kernel=shared).fit([[1, 2], [1, 2, 3], [7], [7, 8]], [0, 0, 1, 1])
+    assert model.predict([[7, 9]]).tolist() == [1]

@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from jaxsmo.kernels import RBF
 from jaxsmo.solvers.settings import Settings
 from tests.truth import true_gap
 
@@ -345,3 +346,50 @@ def test_hard_margin(solver):
             SVC(C=np.inf, kernel="linear").fit(*data)
     with pytest.raises(ValueError, match="hard margin"):
         SVC(C=np.inf, solver=solver).fit(np.r_[X, X[:1]], np.r_[y, 1 - y[0]])
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian"])
+@pytest.mark.parametrize("far", [slice(1), slice(40)])
+def test_outliers_do_not_spoil_the_other_rows(kernel, form, far):
+    rows, near = X.copy(), X.copy()
+    rows[far, 0], near[far, 0] = 9.97e36, 1e3
+    model, expected = (SVC(kernel=kernel, gamma=0.5, tol=1e-8) for _ in range(2))
+    scored = model.fit(form(rows), y).decision_function(form(rows))
+    assert_allclose(scored, expected.fit(near, y).decision_function(near), atol=1e-6)
+
+
+def test_a_far_row_on_the_right_side_leaves_the_linear_fit_alone():
+    model = SVC(kernel="linear", tol=1e-6).fit(np.r_[X, [[1e10, 0]]], np.r_[y, 1])
+    assert_allclose(model.coef_, SVC(kernel="linear", tol=1e-6).fit(X, y).coef_, atol=1e-4)
+
+
+def test_sparse_rows_with_an_offset_and_a_gamma_for_each_column():
+    model = SVC(kernel=RBF(np.array([0.5, 0.5])), tol=1e-6).fit(sparse.csr_array(X + 1e8), y)
+    expected = SVC(gamma=0.5, tol=1e-6).fit(X, y).decision_function(X)
+    assert_allclose(model.decision_function(X + 1e8), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [300, 1700])
+def test_a_matrix_with_rounding_asymmetry_is_verified_as_given(count):
+    rows, labels = large(count)
+    K = rbf_kernel(rows, gamma=5) + 1e-6 * np.random.default_rng(0).normal(size=(count, count))
+    model = SVC(kernel="precomputed", C=100).fit(K, labels)
+    assert model.converged_ and true_gap(model, K, labels) <= 1e-3
+
+
+def test_a_tolerance_below_rounding_is_not_blamed_on_a_polynomial():
+    with pytest.warns(ConvergenceWarning, match="rounding"):
+        SVC(kernel="poly", tol=1e-17).fit(X, y)
+
+
+def test_sparse_scale_gamma_equals_dense_on_a_constant_and_an_ignored_outlier():
+    assert SVC().fit(sparse.csr_array(0 * X + 0.1), y).kernel_.gamma == 1
+    rows, weight = np.r_[[[1e200, 0]], X[1:]], np.arange(60) > 0
+    model = SVC().fit(sparse.csr_array(rows), y, weight)
+    assert model.kernel_.gamma == pytest.approx(0.5 / X[1:].var())
+
+
+def test_cosine_labels_ignore_a_tiny_scale():
+    model, many = SVC(kernel="cosine").fit(*large()), large(40_000, seed=2)[0]
+    assert_array_equal(model.predict(many * 1e-25), model.decision_function(many) >= 0)

@@ -54,7 +54,7 @@ def test_values_past_two_to_the_31_are_indexed_correctly():
     chosen = rows[-64:]
     cache.fetch(chosen)
     assert cache._slot[chosen].min() * 47_104 > 2**31
-    assert_allclose(cache.blocks(chosen[None])[0], source.tile(chosen, chosen).T)
+    assert_allclose(cache.blocks(chosen[None])[0], source.tile(chosen, chosen))
     assert_allclose(
         cache.times(Product(rows, chosen, np.ones(64))), source.tile(rows, chosen).sum(1)
     )

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,10 +10,10 @@ from jaxsmo.pairs.update import move_pair
 
 def move(beta, room, slope, curvature):
     with jax.enable_x64():
-        i, j, upper, lower = map(np.float64, (*beta, beta[0] + room[0], beta[1] - room[1]))
-        slope, curvature = np.float64(slope), np.float64(curvature)
+        i, j, upper, lower = map(jnp.float64, (*beta, beta[0] + room[0], beta[1] - room[1]))
+        slope, curvature = jnp.float64(slope), jnp.float64(curvature)
         moved = move_pair(i, j, upper_i=upper, lower_j=lower, slope=slope, curvature=curvature)
-        return [float(value) for value in moved], upper, lower
+        return [float(value) for value in moved], float(upper), float(lower)
 
 
 @settings(max_examples=100)

@@ -17,16 +17,16 @@ signal = X[:, 0] * X[:, 1] + 0.3 * _r.normal(size=len(X))
 KILLED = """
 import os, sys
 import jaxsmo
-from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.track import Track
 from tests.solvers.test_checkpoint import X, signal
-Settings.limit_reached = lambda self, steps: os._exit(9) if steps > int(sys.argv[2]) else 0
+Track._check = lambda self, is_last: os._exit(9)
 jaxsmo.SVC(C=10, checkpoint=sys.argv[1], checkpoint_interval=0).fit(X, signal > 0)
 """
 
 
 def test_a_killed_fit_resumes_to_the_same_optimum(tmp_path):
     path, whole = tmp_path / "fit.npz", SVC(C=10).fit(X, signal > 0)
-    command = [sys.executable, "-c", KILLED, path, str(int(0.6 * whole.n_iter_[0]))]
+    command = [sys.executable, "-c", KILLED, path]
     assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 9
     assert list(tmp_path.iterdir()) == [path]
     resumed = SVC(C=10, checkpoint=path).fit(X, signal > 0)
