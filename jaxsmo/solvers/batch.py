@@ -1,24 +1,25 @@
 """Plans a batch: which problems are solved whole, which share a cache, which run side by side."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from jaxsmo.arrays import fitting
-from jaxsmo.gram.base import union
+from jaxsmo.arrays import Indices
+from jaxsmo.gram.base import Gram, union
 from jaxsmo.gram.cache import GATHER_COST, CachedGram
 from jaxsmo.gram.sources import Source
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.solvers import swarm
 from jaxsmo.solvers.block import run_tracks
 from jaxsmo.solvers.lanes import lane_count
-from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.track import Track
-from jaxsmo.solvers.whole import WHOLE_SIZES, solve_whole
+from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, solve_whole
 
 # Nanoseconds per value above which storing it, in memory that is new to the process, pays.
 _WORTH_CACHING = 2.0
@@ -28,6 +29,8 @@ _WORTH_MERGING = 0.5
 _USUAL_COLUMNS = 1500
 # Variables of the problems that advance together; each takes about a hundred bytes.
 _TEAM_VARIABLES = 1 << 21
+# Up to this many small problems do not repay compiling the program that builds and solves them.
+_FEW_PROBLEMS = 5
 # Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
 _CALLS_PER_JOB = 4
 
@@ -55,22 +58,37 @@ def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solu
     }
 
 
-def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
-    gram, scale = source.exact, source.rounding_scale
-    rows = union([problem.sample for problem in problems.values()])
-    by_size = defaultdict(list)
-    for number, problem in problems.items():
-        by_size[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
-    values = sum(len(numbers) * size**2 for size, numbers in by_size.items())
+def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Settings) -> Gram:
+    """Return the exact matrix, stored whole if that beats computing so many `values` from it."""
+    gram = source.exact
     saving = values * (gram.cost - GATHER_COST) - len(rows) ** 2 * gram.cost / 2
     if len(rows) > WHOLE_SIZES[-1] and source.can_cache and saving > 0:
         cache = CachedGram(gram, rows, settings.cache_bytes)
         if cache.capacity == len(rows):
             cache.fill()
-            gram = cache
+            return cache
+    return gram
+
+
+def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings) -> list[Job]:
+    groups = by_size(dict(enumerate(problems)))
+    if not groups:
+        return []
+    samples = [problems[number].sample for numbers in groups.values() for number in numbers]
+    rows = union(samples)
+    # Problems over different rows have no matrix to share, so each builds its own where it runs.
+    are_apart = len(samples) > _FEW_PROBLEMS and len(rows) > max(map(len, samples))
+    uses_swarm = are_apart and source.can_cache and swarm.can_serve(source)
+    if uses_swarm:
+        solver = swarm.Swarm(source).solve_sized
+    else:
+        values = sum(len(numbers) * size**2 for size, numbers in groups.items())
+        gram = _stored_if_cheaper(source, rows, values, settings)
+        solver = partial(solve_whole, gram, source.rounding_scale)
 
     def work(numbers: list[int], size: int) -> list[Solution]:
-        solutions = solve_whole(gram, scale, [problems[n] for n in numbers], size, settings)
+        quiet = replace(settings, report=ignore_progress)
+        solutions = solver([problems[number] for number in numbers], size, quiet)
         for number, solution in zip(numbers, solutions, strict=True):
             settings.note(number, solution.beta)
         done = [float(end.gap) for end in solutions if end.status == Status.CONVERGED]
@@ -78,12 +96,12 @@ def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Sett
         return solutions
 
     jobs: list[Job] = []
-    for size, numbers in by_size.items():
-        step = _CALLS_PER_JOB * lane_count(gram.backend, size, len(numbers))
+    for size, numbers in groups.items():
+        step = _CALLS_PER_JOB * lane_count(source.exact.backend, size, len(numbers))
+        step = min(swarm.FEW, -(-len(numbers) // source.workers)) if uses_swarm else step
         for start in range(0, len(numbers), step):
-            jobs.append(
-                (numbers[start : start + step], partial(work, numbers[start : start + step], size))
-            )
+            team = numbers[start : start + step]
+            jobs.append((team, partial(work, team, size)))
     return jobs
 
 
@@ -144,10 +162,7 @@ def _track_jobs(
 def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:
     """Solve host problems over the rows of `source`, each from its `start`, and verify each."""
     stop = threading.Event()
-    small = {n: p for n, p in enumerate(problems) if len(p.sample) <= WHOLE_SIZES[-1]}
-    solutions = {}
-    if small:
-        solutions = _run(_whole_jobs(source, small, settings), source.workers, stop)
+    solutions = _run(_whole_jobs(source, problems, settings), source.workers, stop)
     rest = {
         number: problem
         for number, problem in enumerate(problems)

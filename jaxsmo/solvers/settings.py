@@ -27,6 +27,11 @@ class Settings:
     # Called with a problem's number and its latest β.
     note: Callable[[int, Floats], None] = field(default=lambda number, beta: None, compare=False)
 
+    @property
+    def steps_allowed(self) -> float:
+        """The steps that a problem may take if it starts now."""
+        return 0 if self.limit_reached(0) else self.max_steps
+
     def limit_reached(self, steps: int) -> Status:
         """Return the limit that ends a problem after `steps`, or `RUNNING`."""
         if steps >= self.max_steps:

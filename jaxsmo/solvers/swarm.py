@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, fitting, is_sparse
+from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, is_sparse
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.stored import in_place_of
 from jaxsmo.kernels import Kernel
@@ -23,21 +23,20 @@ from jaxsmo.pairs.update import at
 from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.qp.solution import Solution, Status, conclude
 from jaxsmo.solvers import rounding
+from jaxsmo.solvers.crawl import BLOCK_STEPS
 from jaxsmo.solvers.device import Goal, descend, step
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import AIM
-from jaxsmo.solvers.whole import WHOLE_SIZES
+from jaxsmo.solvers.whole import by_size
 
 # Problems in one call: of a crowd, which repays compiling a program for its own size, and others.
-_CROWD, _FEW = 128, 16
+_CROWD, FEW = 128, 16
 # Past this size a crowd's matrices leave the processor's cache, and warm starts gain more.
 LARGEST = 384
 # A crowd's size is rounded up to this, a whole number of vector registers.
 _GRAIN = 16
 # Past this many columns, gathering shared kernel values beats computing each problem's own.
 _WIDEST = 200
-# Steps for each variable after which a problem is crawling, and is left to the engine.
-_STEPS = 60
 
 _DISPATCH: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
@@ -125,7 +124,7 @@ class Swarm:
     ) -> Iterator[tuple[Solution, Floats]]:
         """Solve in calls of (lanes, variables, scored rows)."""
         backend, (count, size, held) = self._source.backend, shape
-        limits = np.float64(settings.tol), np.int32(min(_STEPS * size, settings.max_steps))
+        limits = np.float64(settings.tol), np.int32(min(BLOCK_STEPS * size, settings.steps_allowed))
         for first in range(0, len(lanes), count):
             part = lanes[first : first + count]
             kernels, problems, _ = zip(*part, strict=True)
@@ -156,6 +155,13 @@ class Swarm:
         held = bucket(max(len(lane.scored) for lane in lanes), 48)
         return list(self._run(lanes, (_CROWD, size, held), settings))
 
+    def solve_sized(
+        self, problems: list[DualProblem], size: int, settings: Settings
+    ) -> list[Solution]:
+        """Solve problems of at most `size` variables. One that is not done has status `RUNNING`."""
+        lanes = [Lane(None, problem, np.zeros(0, np.intp)) for problem in problems]
+        return [end for end, _ in self._run(lanes, (FEW, size, 0), settings)]
+
     def solve(
         self,
         problems: list[DualProblem],
@@ -163,17 +169,11 @@ class Swarm:
         otherwise: Callable[[list[DualProblem], Settings], list[Solution]],
     ) -> list[Solution]:
         """Solve the small problems here. Hand the others, and any that crawl, to `otherwise`."""
-        by_size = defaultdict(list)
-        for number, problem in enumerate(problems):
-            if len(problem.sample) <= WHOLE_SIZES[-1]:
-                by_size[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
-        no_rows = np.zeros(0, np.intp)
         ends: dict[int, Solution] = {}
         rest = dict(enumerate(problems))
-        for size, numbers in by_size.items():
-            lanes = [Lane(None, problems[number], no_rows) for number in numbers]
-            results = self._run(lanes, (_FEW, size, 0), settings)
-            for number, (end, _) in zip(numbers, results, strict=True):
+        for size, numbers in by_size(rest).items():
+            results = self.solve_sized([problems[number] for number in numbers], size, settings)
+            for number, end in zip(numbers, results, strict=True):
                 ends[number] = end
                 if end.status == Status.RUNNING:
                     rest[number] = problems[number]._replace(start=end.beta.copy())

@@ -1,8 +1,10 @@
 """Problems small enough to be one block: solved and judged in float64, many to a call."""
 
+from collections import defaultdict
+
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, Floats
+from jaxsmo.arrays import AnyArray, Floats, fitting
 from jaxsmo.gram.base import Gram
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, conclude
@@ -15,6 +17,15 @@ from jaxsmo.solvers.track import AIM
 WHOLE_SIZES = (64, 256, 512, 768, 1024, 1280, 1536)
 
 
+def by_size(problems: dict[int, DualProblem]) -> dict[int, list[int]]:
+    """Group the numbers of the problems that are small enough, by their padded size."""
+    groups = defaultdict(list)
+    for number, problem in problems.items():
+        if len(problem.sample) <= WHOLE_SIZES[-1]:
+            groups[fitting(len(problem.sample), WHOLE_SIZES)].append(number)
+    return groups
+
+
 def solve_whole(
     gram: Gram, scale: Floats, problems: list[DualProblem], size: int, settings: Settings
 ) -> list[Solution]:
@@ -24,7 +35,7 @@ def solve_whole(
     sample = None
     while len(solutions) < len(problems):
         lanes = lane_count(gram.backend, size, len(problems) - len(solutions))
-        allowed = 0 if settings.limit_reached(0) else settings.max_steps
+        allowed = settings.steps_allowed
         blocks = [
             Block(problem, None, AIM * settings.tol, 0.0, int(min(BLOCK_STEPS * size, allowed)))
             for problem in problems[len(solutions) : len(solutions) + lanes]
