@@ -29,13 +29,15 @@ _WORTH_MERGING = 0.5
 _USUAL_COLUMNS = 1500
 # Variables of the problems that advance together; each takes about a hundred bytes.
 _TEAM_VARIABLES = 1 << 21
-# Up to this many small problems do not repay compiling the program that builds and solves them.
-_FEW_PROBLEMS = 5
+# Small problems of one size that repay compiling a program that both builds and solves them.
+_MANY = 12
 # Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
 _CALLS_PER_JOB = 4
 
 # Numbers of some problems, and the work that solves them.
 Job = tuple[list[int], Callable[[], list[Solution]]]
+# Solves problems of at most a given size.
+Solver = Callable[[list[DualProblem], int, Settings], list[Solution]]
 
 
 def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solution]:
@@ -72,22 +74,10 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
 
 def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings) -> list[Job]:
     groups = by_size(dict(enumerate(problems)))
-    if not groups:
-        return []
-    samples = [problems[number].sample for numbers in groups.values() for number in numbers]
-    rows = union(samples)
-    # Problems over different rows have no matrix to share, so each builds its own where it runs.
-    are_apart = len(samples) > _FEW_PROBLEMS and len(rows) > max(map(len, samples))
-    uses_swarm = are_apart and source.can_cache and swarm.can_serve(source)
-    if uses_swarm:
-        solver = swarm.Swarm(source).solve_sized
-    else:
-        values = sum(len(numbers) * size**2 for size, numbers in groups.items())
-        gram = _stored_if_cheaper(source, rows, values, settings)
-        solver = partial(solve_whole, gram, source.rounding_scale)
+    jobs: list[Job] = []
+    quiet = replace(settings, report=ignore_progress)
 
-    def work(numbers: list[int], size: int) -> list[Solution]:
-        quiet = replace(settings, report=ignore_progress)
+    def work(solver: Solver, numbers: list[int], size: int) -> list[Solution]:
         solutions = solver([problems[number] for number in numbers], size, quiet)
         for number, solution in zip(numbers, solutions, strict=True):
             settings.note(number, solution.beta)
@@ -95,13 +85,27 @@ def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings)
         settings.report(len(done), max(done, default=np.inf))
         return solutions
 
-    jobs: list[Job] = []
-    for size, numbers in groups.items():
-        step = _CALLS_PER_JOB * lane_count(source.exact.backend, size, len(numbers))
-        step = min(swarm.FEW, -(-len(numbers) // source.workers)) if uses_swarm else step
-        for start in range(0, len(numbers), step):
-            team = numbers[start : start + step]
-            jobs.append((team, partial(work, team, size)))
+    def add(solver: Solver, numbers: list[int], size: int, step: int) -> None:
+        teams = (numbers[start : start + step] for start in range(0, len(numbers), step))
+        jobs.extend((team, partial(work, solver, team, size)) for team in teams)
+
+    def rows_of(numbers: list[int]) -> Indices:
+        return union([problems[number].sample for number in numbers])
+
+    # Problems over different rows have no matrix to share, so each builds its own where it runs.
+    apart = [size for size, ns in groups.items() if len(ns) >= _MANY and len(rows_of(ns)) > size]
+    if apart and source.can_cache and swarm.can_serve(source):
+        solver = swarm.Swarm(source).solve_sized
+        for size in apart:
+            numbers = groups.pop(size)
+            add(solver, numbers, size, min(swarm.FEW, -(-len(numbers) // source.workers)))
+    if groups:
+        values = sum(len(numbers) * size**2 for size, numbers in groups.items())
+        rows = rows_of([number for numbers in groups.values() for number in numbers])
+        gram = _stored_if_cheaper(source, rows, values, settings)
+        for size, numbers in groups.items():
+            step = _CALLS_PER_JOB * lane_count(gram.backend, size, len(numbers))
+            add(partial(solve_whole, gram, source.rounding_scale), numbers, size, step)
     return jobs
 
 
