@@ -40,7 +40,7 @@ class _Split(NamedTuple):
 
 
 def _has_probability(model: Any) -> bool:
-    if not model.probability:
+    if not inputs.wants_probability(model):
         raise AttributeError("predict_proba is not available when probability=False")
     return True
 
@@ -149,7 +149,9 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
             self._split_labels(y, weight) if labels is None else self._split_classes(labels, weight)
         )
         task, constants, folds = Task([], [], np.zeros(0), labels), [], []
-        generator = check_random_state(self.random_state or 0) if self.probability else None
+        generator = (
+            check_random_state(self.random_state or 0) if inputs.wants_probability(self) else None
+        )
         for output, split in enumerate(splits):
             has_positive, has_negative = split.is_positive.any(), not split.is_positive.all()
             constants.append(1.0 if has_positive else _NEVER if self._coding == "ovr" else -1.0)

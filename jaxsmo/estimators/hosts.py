@@ -26,7 +26,7 @@ def _check_own(model: BaseSVM, X: Any, y: Any, weight: Any) -> tuple[Floats, np.
         raise ValueError(
             "A fit across hosts needs the block solver and a named or built-in kernel."
         )
-    if getattr(model, "probability", False) and not isinstance(model.random_state, int | None):
+    if inputs.wants_probability(model) and not isinstance(model.random_state, int | None):
         raise ValueError("random_state must be an integer or None in a fit across hosts.")
     X = inputs.check_rows(model, X, reset=True)
     if not isinstance(X, np.ndarray):

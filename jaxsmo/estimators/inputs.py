@@ -23,6 +23,8 @@ _SCALED_KERNELS = {"rbf": kernels.RBF, "laplacian": kernels.Laplacian, "chi2": k
 _PLAIN_KERNELS = {"linear": kernels.Linear, "cosine": kernels.Cosine, "tanimoto": kernels.Tanimoto}
 KERNEL_NAMES = (*_PLAIN_KERNELS, *_SCALED_KERNELS, "poly", "sigmoid", "precomputed")
 
+# scikit-learn's default for `probability`, which reaches us through its `get_params`.
+_UNSET = "deprecated"
 # A matrix is symmetric if it differs from its transpose by no more than float32 sums would.
 _ASYMMETRY = 1e-5
 _CHUNK_VALUES = 1 << 18
@@ -81,8 +83,13 @@ _RULES: dict[str, tuple[Any, str]] = {
         lambda v: v is None or _is_one_of(v, ("cpu", "gpu", "tpu")),
         "None, 'cpu', 'gpu' or 'tpu'",
     ),
-    **dict.fromkeys(("shrinking", "probability", "break_ties", "warm_start"), _BOOLEAN),
+    "probability": (lambda v: _BOOLEAN[0](v) or _is_one_of(v, (_UNSET,)), _BOOLEAN[1]),
+    **dict.fromkeys(("shrinking", "break_ties", "warm_start"), _BOOLEAN),
 }
+
+
+def wants_probability(model: Any) -> bool:
+    return getattr(model, "probability", False) not in (False, _UNSET)
 
 
 def check_parameters(model: Any) -> None:

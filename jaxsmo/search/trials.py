@@ -22,6 +22,7 @@ from tqdm import tqdm
 from jaxsmo.arrays import Indices, row_count
 from jaxsmo.backend import Backend
 from jaxsmo.estimators.base import Scored
+from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.families import Batch, Job, Poser, batches
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
@@ -130,7 +131,7 @@ class Trials:
                     yield from self._batches(tables[place], group, some, in_flight)
 
     def _needs_model(self, candidate: Candidate) -> bool:
-        return self.needs_model or bool(getattr(candidate.model, "probability", False))
+        return self.needs_model or wants_probability(candidate.model)
 
     def _scored(self, fold: Fold) -> tuple[Indices, ...]:
         return (fold.test, fold.train) if self.scores_train else (fold.test,)

@@ -104,7 +104,9 @@ def test_attributes_match(name, classes, kernel, form):
         theirs.n_iter_
     )
     assert hasattr(ours, "coef_") == (kernel == "linear")
-    assert set(theirs.get_params()) <= set(ours.get_params())
+    copied = type(ours)(**theirs.get_params()).fit(X, y)
+    assert_array_equal(copied.support_, ours.support_)
+    assert not hasattr(copied, "predict_proba")
 
 
 @pytest.mark.parametrize("break_ties", [False, True])
