@@ -28,6 +28,8 @@ _ADMISSION_PROGRESS, _REVIEW_PROGRESS = 0.5, 0.1
 _FIRST_ROWS, _GROWTH = 512, 3.0
 # Violators that one admission should bring.
 _ARRIVALS = 1024
+# The share of variables whose errors cost little to recompute beside the fit.
+_FEW_AT_BOUNDS = 0.05
 # The most checks: only rounding can make them fail again and again.
 _CHECKS = 12
 
@@ -226,6 +228,9 @@ class Track:
             errors[:], is_known[:] = np.nan, True
         self.drift.begin_check(beta)
         is_cut_short = self.status in (Status.MAX_STEPS, Status.MAX_TIME)
+        # Errors at a bound weigh most in the objective, so they are made exact too if they are few.
+        is_bound = (beta != 0) & ~optimality.is_free(problem, beta)
+        is_bound &= is_bound.mean() <= _FEW_AT_BOUNDS
         while not is_known.all():
             self._measure()
             limit = max(tol * self._unit, self.gap if is_cut_short else 0) - floor
@@ -233,7 +238,7 @@ class Track:
             doubt = rounding.in_doubt(
                 errors, active.freedom, bounds, limit, probe=not is_known.any()
             )
-            fresh = np.flatnonzero(doubt & ~is_known)
+            fresh = np.flatnonzero((doubt | is_bound) & ~is_known)
             if not len(fresh):
                 break
             product = yield from self.products.one(active.newcomers(fresh), is_exact=True)
