@@ -16,18 +16,32 @@ _WIDE = 512
 _OPERAND_VALUES = 1 << 23
 
 
+def standard_width(width: int) -> int:
+    """Round a number of columns up a little, so that tables of similar width share programs."""
+    grain = 8 if width <= 32 else max(16, bucket(width, 1) // 64)
+    return -(-width // grain) * grain
+
+
 def gather_rows(table: Array, index: Array) -> Array:
     return table[index]
 
 
 class DenseRows:
-    """Rows less a centre, in a working dtype. The subtraction comes first, in float64."""
+    """Rows less a centre, in a working dtype. The subtraction comes first, in float64.
+
+    With `may_pad`, columns of zeros bring them to a standard width.
+    """
 
     def __init__(
-        self, X: Matrix, centre: Floats | None, dtype: type[np.floating], backend: Backend
+        self,
+        X: Matrix,
+        centre: Floats | None,
+        dtype: type[np.floating],
+        backend: Backend,
+        may_pad: bool,
     ) -> None:
         self.X, self.centre, self.dtype, self.backend = X, centre, dtype, backend
-        self.count, self.width = X.shape
+        self.count, self.width = X.shape[0], standard_width(X.shape[1]) if may_pad else X.shape[1]
         self.cost = (VALUE_COST + COLUMN_COST * self.width) * np.dtype(dtype).itemsize / 4
         self._table: AnyArray = None
         self._is_on_host = backend.is_cpu
@@ -50,13 +64,14 @@ class DenseRows:
             part = slice(start, min(start + step, count))
             rows = self.X[part if index is None else index[part]]
             rows = rows.toarray() if is_sparse(rows) else rows
-            out[part] = rows if self.centre is None else rows - self.centre
+            out[part, : rows.shape[1]] = rows if self.centre is None else rows - self.centre
+            out[part, rows.shape[1] :] = 0
 
     def keep(self) -> Floats:
         """Convert all the rows once, for repeated use; return their squared norms."""
         capacity = self.count if self.backend.is_cpu else bucket(self.count, 4096)
         if isinstance(self.X, DeviceMatrix) and self.X.backend == self.backend:
-            self._table, squares = self.X.converted(self.centre, self.dtype, capacity)
+            self._table, squares = self.X.converted(self.centre, self.dtype, (capacity, self.width))
             return squares
         table = aligned((capacity, self.width), self.dtype, zero=capacity > self.count)
         self._convert(None, table)

@@ -88,9 +88,8 @@ class HostsGram(Gram):
 
     def _against(self, columns: Indices, left: Rows | None) -> TiledGram:
         source = self._source
-        right = DenseRows(
-            source.X[columns], source.centre_for(self.dtype), self.dtype, self.backend
-        )
+        centre = source.centre_for(self.dtype)
+        right = DenseRows(source.X[columns], centre, self.dtype, self.backend, source.may_pad)
         assert isinstance(source.formula, Kernel)
         return (LinearGram if source.is_linear else TiledGram)(source.formula, left or right, right)
 

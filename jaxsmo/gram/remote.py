@@ -45,9 +45,12 @@ def _read(array: Array, rows: Array) -> Array:
     return array[rows]
 
 
-def _convert(array: Array, centre: Array, *, dtype: Any, capacity: int) -> tuple[Array, Array]:
+def _convert(
+    array: Array, centre: Array, *, dtype: Any, shape: tuple[int, int]
+) -> tuple[Array, Array]:
     table = (array - centre).astype(dtype)
-    return jnp.pad(table, ((0, capacity - len(table)), (0, 0))), (table * table).sum(1)
+    padding = [(0, wanted - length) for wanted, length in zip(shape, table.shape, strict=True)]
+    return jnp.pad(table, padding), (table * table).sum(1)
 
 
 class DeviceMatrix(RemoteMatrix):
@@ -73,10 +76,10 @@ class DeviceMatrix(RemoteMatrix):
     def min(self) -> float:
         return float(self.backend.run(jnp.min, self.array))
 
-    def converted(self, centre: Floats | None, dtype: Any, capacity: int) -> tuple[Array, Floats]:
+    def converted(
+        self, centre: Floats | None, dtype: Any, shape: tuple[int, int]
+    ) -> tuple[Array, Floats]:
         """Return the padded rows less `centre` in `dtype`, and their squared norms."""
         centre = np.zeros(self.shape[1]) if centre is None else centre
-        table, squares = self.backend.run(
-            _convert, self.array, centre, dtype=dtype, capacity=capacity
-        )
+        table, squares = self.backend.run(_convert, self.array, centre, dtype=dtype, shape=shape)
         return table, np.asarray(squares, float)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
@@ -16,7 +17,7 @@ from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseRows, centred
 from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram, tiles
-from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, parts
+from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
 
 # A kernel object, or a function of two sets of rows that only the host can run.
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
@@ -86,7 +87,7 @@ class Source:
         # Lookups by column are cheap only while there are fewer columns than non-zeros.
         is_vast = self.is_tiled and is_sparse(X) and X.shape[1] > max(X.nnz, 1 << 16)
         self._vocabulary = np.unique(X.indices) if is_vast else None
-        self._kept: dict[tuple[type, bool], tuple[Rows, Floats]] = {}
+        self._kept: dict[tuple[type, bool, bool], tuple[Rows, Floats]] = {}
 
     def with_kernel(self, kernel: Kernel) -> "Source":
         """Return the source for other hyperparameters, sharing the converted rows."""
@@ -96,6 +97,13 @@ class Source:
             if isinstance(getattr(type(self), name, None), cached_property):
                 del vars(other)[name]
         return other
+
+    @cached_property
+    def may_pad(self) -> bool:
+        """Whether columns of zeros would change no value."""
+        if not (isinstance(self.kernel, Kernel) and is_built_in(self.kernel)):
+            return False
+        return not any(leaf.ndim for leaf in jax.tree.leaves(self.kernel.astype(np.float64)))
 
     def centre_for(self, dtype: type[np.floating]) -> Floats | None:
         """Return the centre, unless the formula takes differences and centring could only round."""
@@ -109,10 +117,12 @@ class Source:
         if is_sparse(self.X):
             X = X if is_sparse(X) else type(self.X)(X)
             return SparseRows(centred(X, centre), self._vocabulary, dtype, backend)
-        return (ShardedRows if backend.is_split else DenseRows)(X, centre, dtype, backend)
+        return (ShardedRows if backend.is_split else DenseRows)(
+            X, centre, dtype, backend, self.may_pad
+        )
 
-    def _key(self, dtype: type[np.floating]) -> tuple[type, bool]:
-        return dtype, self.centre_for(dtype) is None
+    def _key(self, dtype: type[np.floating]) -> tuple[type, bool, bool]:
+        return dtype, self.centre_for(dtype) is None, self.may_pad
 
     def _convert(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
         rows = self._rows(self.X, dtype)

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, is_sparse
+from jaxsmo.gram.dense import standard_width
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.stored import in_place_of
 from jaxsmo.kernels import Kernel
@@ -112,9 +113,13 @@ class Swarm:
 
     def __init__(self, source: Source) -> None:
         self._source, length = source, bucket(source.count, 256, 4)
-        rows = aligned((length, source.X.shape[1]), np.float64, zero=True)
+        width = source.X.shape[1]
+        rows = aligned(
+            (length, standard_width(width) if source.may_pad else width), np.float64, zero=True
+        )
         scale = aligned((length,), np.float64, zero=True)
-        rows[: source.count], scale[: source.count] = source.shifted_rows(), source.rounding_scale
+        rows[: source.count, :width] = source.shifted_rows()
+        scale[: source.count] = source.rounding_scale
         assert isinstance(source.kernel, Kernel)
         self._kernel = source.kernel.astype(np.float64)
         self._rows = (rows, scale) if source.backend.is_cpu else source.backend.put((rows, scale))

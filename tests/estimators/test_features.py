@@ -177,10 +177,10 @@ def test_fits_repeat_exactly_and_are_safe_in_threads():
             assert_array_equal(actual, wanted)
 
 
-def test_new_parameters_compile_nothing(caplog):
+def test_new_parameters_and_similar_shapes_compile_nothing(caplog):
     SVC(gamma=0.2).fit(X[:200], y[:200]).predict(X[:100])
     with jax.log_compiles():
-        SVC(C=1.5, gamma=0.25, tol=1e-4).fit(X[:190], y[:190]).predict(X[:90])
+        SVC(C=1.5, gamma=0.25, tol=1e-4).fit(X[:190, :3], y[:190]).predict(X[:90, :3])
     assert not [record for record in caplog.records if "ompil" in record.getMessage()]
 
 
