@@ -20,7 +20,7 @@ from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend, host_memory
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.progress import progress_bar
-from jaxsmo.gram.base import union
+from jaxsmo.gram.base import merged, union
 from jaxsmo.gram.hosts import HostsMatrix, HostsSource
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed, subset
 from jaxsmo.kernels import Kernel, Linear
@@ -238,20 +238,18 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         for problem, end, output in zip(task.problems, solutions, task.outputs, strict=True):
             intercept[output], self._scales[output] = self._intercept(problem, end), end.scale
             steps[output], objective[output] = end.steps, end.objective
-            used = np.flatnonzero(end.beta)
-            entries.append(
-                (end.coefficients[used], np.full(len(used), output), problem.sample[used])
-            )
-        data, owners, rows = map(np.concatenate, zip(*entries, strict=True))
-        weights = sparse.csc_array((data, (owners, rows)), shape=(outputs, row_count(X)))
-        weights.eliminate_zeros()
-        support = np.flatnonzero(np.diff(weights.indptr))
+            rows, weights = merged(problem.sample, end.coefficients)
+            entries.append((weights, np.full(len(rows), output), rows))
+        weights, owners, rows = map(np.concatenate, zip(*entries, strict=True))
+        support = union([rows])
         if task.classes is not None:
             support = support[np.argsort(task.classes[support], kind="stable")]
         self.support_ = support.astype(np.int32)
         self.shape_fit_ = X.shape if hasattr(X, "shape") else (len(X),)
         vectors = support if source.kernel is precomputed else select(X, support)
-        dual_coef = self._arrange(weights[:, support], task)
+        place = np.zeros(row_count(X), np.intp)
+        place[support] = np.arange(len(support))
+        dual_coef = self._arrange(weights, owners, place[rows], task)
         self._assemble(source.kernel, vectors, dual_coef, intercept)
         if source.is_linear and source.centre is not None:
             intercept -= self._expansion.coef @ source.centre
@@ -268,10 +266,12 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
     def _intercept(self, problem: DualProblem, solution: Solution) -> float:
         return float(solution.intercept)
 
-    def _arrange(self, weights: sparse.csc_array, task: Task) -> Floats:
-        """Set `n_support_` and return `dual_coef_`, given the (p, support vectors) weights."""
-        self.n_support_ = np.bincount(weights.indices, minlength=weights.shape[0]).astype(np.int32)
-        return np.asarray(weights.toarray())
+    def _arrange(self, weights: Floats, outputs: Indices, vectors: Indices, task: Task) -> Floats:
+        """Set `n_support_` and return `dual_coef_`, given each weight's output and vector."""
+        self.n_support_ = np.bincount(outputs, minlength=len(task.constants)).astype(np.int32)
+        dual_coef = np.zeros((len(task.constants), len(self.support_)))
+        dual_coef[outputs, vectors] = weights
+        return dual_coef
 
     def _terms(self, dual_coef: Floats) -> list[Term]:
         """Read `dual_coef_` as weights of the outputs."""

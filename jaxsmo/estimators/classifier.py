@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.special import expit, log_expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
@@ -103,7 +102,8 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
         except TypeError as error:
             raise ValueError(f"y holds labels that cannot be ordered: {error}") from error
         count = len(self.classes_)
-        if y.dtype.kind not in "biuU":
+        is_whole = y.dtype == np.float64 and not (self.classes_ % 1).any()
+        if y.dtype.kind not in "biuU" and not is_whole:
             try:
                 check_classification_targets(np.repeat(self.classes_, 3))
             except ValueError as error:
@@ -190,20 +190,17 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
         # LIBSVM's binary sigmoid is for the first class, on a score of the opposite sign.
         self.probA_, self.probB_ = slopes, -biases if self._coding == "binary" else biases
 
-    def _arrange(self, weights: sparse.csc_array, task: Task) -> Floats:
+    def _arrange(self, weights: Floats, outputs: Indices, vectors: Indices, task: Task) -> Floats:
         if task.classes is None:
-            return super()._arrange(weights, task)
+            return super()._arrange(weights, outputs, vectors, task)
         count, labels = len(self.classes_), task.classes[self.support_]
+        if self._coding == "ovo":  # a support vector has one row for each other class
+            first, second = (side[outputs] for side in multiclass.class_pairs(count))
+            dual_coef = np.zeros((count - 1, len(labels)))
+            dual_coef[np.where(labels[vectors] == first, second - 1, first), vectors] = weights
+        else:
+            dual_coef = super()._arrange(weights, outputs, vectors, task)
         self.n_support_ = np.bincount(labels, minlength=count).astype(np.int32)
-        if self._coding != "ovo":
-            return np.asarray(weights.toarray())
-        # A support vector has one row for each other class.
-        entries = weights.tocoo()
-        first, second = (side[entries.row] for side in multiclass.class_pairs(count))
-        dual_coef = np.zeros((count - 1, len(labels)))
-        dual_coef[np.where(labels[entries.col] == first, second - 1, first), entries.col] = (
-            entries.data
-        )
         return dual_coef
 
     def _terms(self, dual_coef: Floats) -> list[Term]:

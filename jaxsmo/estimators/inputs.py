@@ -117,15 +117,15 @@ def _is_numeric_table(X: Any) -> bool:
     return array.ndim == 2 and array.dtype.kind in "biuf"
 
 
-def _is_clean(model: Any, X: Any) -> bool:
-    """Recognise a few rows that validation would return unchanged, in a fraction of its time."""
+def _is_clean(array: Any, dimensions: int) -> bool:
+    """Recognise a small array that validation would return unchanged, in a fraction of its time."""
     return (
-        type(X) is np.ndarray
-        and X.dtype == np.float64
-        and X.shape[1:] == (getattr(model, "n_features_in_", None),)
-        and 0 < X.size <= _CHUNK_VALUES
-        and not hasattr(model, "feature_names_in_")
-        and bool(np.isfinite(X).all())
+        type(array) is np.ndarray
+        and array.dtype == np.float64
+        and array.ndim == dimensions
+        and 0 < array.size <= _CHUNK_VALUES
+        and array.flags.c_contiguous
+        and bool(np.isfinite(array).all())
     )
 
 
@@ -168,7 +168,10 @@ def check_rows(model: Any, X: Any, *, reset: bool, may_stay: bool = False) -> An
         return np.asarray(X) if hasattr(X, "shape") else list(X)
     if sparse.issparse(X) and kernel == "precomputed":
         raise TypeError("Sparse precomputed kernels are not supported: X must be dense.")
-    if reset or not _is_clean(model, X):
+    is_clean = _is_clean(X, 2) and not hasattr(model, "feature_names_in_")
+    if is_clean and reset:
+        model.n_features_in_ = X.shape[1]
+    if not is_clean or X.shape[1] != getattr(model, "n_features_in_", None):
         try:
             X = validate_data(
                 model, X, accept_sparse="csr", dtype=np.float64, order="C", reset=reset
@@ -306,7 +309,7 @@ def check_targets(model: Any, y: Any, count: int, dtype: Any = None) -> np.ndarr
     y = y.toarray() if sparse.issparse(y) else y
     try:
         is_plain = type(y) is np.ndarray and y.dtype.kind in "biu" and y.ndim in (1, 2) and y.size
-        if not is_plain or dtype is not None:
+        if not (is_plain and dtype is None) and not _is_clean(y, 1):
             y = check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
     except (ValueError, TypeError) as error:
         raise ValueError(f"y is not valid: {error}") from error

@@ -12,6 +12,8 @@ from jaxsmo.backend import Backend
 VALUE_COST = 0.2  # one kernel formula and its share of a sum
 COLUMN_COST = 0.0043  # one multiply-add inside a matrix product
 CALL_COST = 60e3  # one round trip to the device
+# A value above which storing it, in memory that is new to the process, pays.
+WORTH_CACHING = 1.9
 
 
 class Product(NamedTuple):
@@ -20,6 +22,10 @@ class Product(NamedTuple):
     rows: Indices  # (r,)
     columns: Indices  # (c,) no repeats
     weights: Floats  # (c,) or (c, p)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
 
 
 class Gram(ABC):
@@ -49,12 +55,18 @@ class Gram(ABC):
         return out
 
     def times_each(self, products: list[Product]) -> list[Floats]:
-        """Serve several problems' vector products, from shared values where that costs less."""
+        """Serve several problems' vector products, any of which may be empty."""
+        needed = [product for product in products if product.size]
+        found = iter(self._times_together(needed) if needed else ())
+        return [next(found) if p.size else np.zeros(len(p.rows)) for p in products]
+
+    def _times_together(self, products: list[Product]) -> list[Floats]:
+        """Serve vector products from shared values where that costs less."""
         if len(products) > 1:
             rows = union([product.rows for product in products])
             columns = union([product.columns for product in products])
             together = len(rows) * len(columns) * (self.cost + COLUMN_COST * len(products))
-            apart = sum(len(p.rows) * len(p.columns) * self.cost + CALL_COST for p in products)
+            apart = sum(p.size * self.cost + CALL_COST for p in products)
             if together < apart:
                 weights = np.zeros((len(columns), len(products)))
                 for lane, product in enumerate(products):
@@ -68,6 +80,15 @@ class Gram(ABC):
 
 def block_shape(samples: Indices) -> tuple[int, int, int]:
     return samples.shape[0], samples.shape[1], samples.shape[1]
+
+
+def merged(columns: Indices, weights: Floats) -> tuple[Indices, Floats]:
+    """Return the distinct columns in order with their total weights, less any of zero."""
+    columns, weights = columns[weights != 0], weights[weights != 0]
+    if (columns[1:] > columns[:-1]).all():
+        return columns, weights
+    columns, places = np.unique(columns, return_inverse=True)
+    return merged(columns, np.bincount(places, weights))
 
 
 def union(parts: list[Indices]) -> Indices:

@@ -149,7 +149,7 @@ class CachedGram(Gram):
     def times(self, product: Product) -> Floats:
         return self.times_each([product])[0]
 
-    def times_each(self, products: list[Product]) -> list[Floats]:
+    def _times_together(self, products: list[Product]) -> list[Floats]:
         is_broad = sum(len(product.rows) for product in products) > len(self.rows) / 2
         self.fetch(union([product.columns for product in products]), may_evict=is_broad)
         totals, remainders = [], []

@@ -1,15 +1,20 @@
 """Dense rows, cut into fixed-size operands for the tile programs."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, is_sparse, padded
 from jaxsmo.backend import Backend
+from jaxsmo.gram import codes
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
 from jaxsmo.gram.remote import DeviceMatrix
 
 # Values converted at a time, so that the float64 intermediate stays in the processor's cache.
 _CHUNK_VALUES = 1 << 16
+# From this width, coded rows gain more than they cost to make; so many rows suggest their step.
+_WORTH_CODING, _STEP_ROWS = 64, 16
 # Above this width a tile is dear enough for finer sizes to pay for their extra calls.
 _WIDE = 512
 # A tile's operand holds at most this many values, however wide the data.
@@ -42,8 +47,8 @@ class DenseRows:
     ) -> None:
         self.X, self.centre, self.dtype, self.backend = X, centre, dtype, backend
         self.count, self.width = X.shape[0], standard_width(X.shape[1]) if may_pad else X.shape[1]
-        self.cost = (VALUE_COST + COLUMN_COST * self.width) * np.dtype(dtype).itemsize / 4
         self._table: AnyArray = None
+        self._step: np.float32 | None = None  # if the table holds codes
         self._is_on_host = backend.is_cpu
         largest = 2048 if self.width > _WIDE else 4096
         if not backend.is_cpu:
@@ -57,14 +62,25 @@ class DenseRows:
         # Column tiles prepared together and summed on the device. It bounds memory and rounding.
         self.panel = 8
 
-    def _convert(self, index: Indices | None, out: Floats) -> None:
+    @property
+    def cost(self) -> float:
+        """Nanoseconds to produce one value."""
+        columns = self.width * (1 if self._step is None else codes.SPEED_UP)
+        return (VALUE_COST + COLUMN_COST * columns) * np.dtype(self.dtype).itemsize / 4
+
+    def _chunks(self, index: Indices | None) -> Iterator[tuple[slice, Floats]]:
+        """Yield the float64 rows `index`, or all, less the centre and a few at a time."""
         count = self.count if index is None else len(index)
         step = max(_CHUNK_VALUES // self.width, 1)
         for start in range(0, count, step):
             part = slice(start, min(start + step, count))
             rows = self.X[part if index is None else index[part]]
             rows = rows.toarray() if is_sparse(rows) else rows
-            out[part, : rows.shape[1]] = rows if self.centre is None else rows - self.centre
+            yield part, rows if self.centre is None else rows - self.centre
+
+    def _convert(self, index: Indices | None, out: Floats) -> None:
+        for part, rows in self._chunks(index):
+            out[part, : rows.shape[1]] = rows
             out[part, rows.shape[1] :] = 0
 
     def keep(self) -> Floats:
@@ -73,10 +89,27 @@ class DenseRows:
         if isinstance(self.X, DeviceMatrix) and self.X.backend == self.backend:
             self._table, squares = self.X.converted(self.centre, self.dtype, (capacity, self.width))
             return squares
+        if (coded_squares := self._keep_codes()) is not None:
+            return coded_squares
         table = aligned((capacity, self.width), self.dtype, zero=capacity > self.count)
         self._convert(None, table)
         self._store(table)
         return np.asarray(np.einsum("nd,nd->n", table, table)[: self.count], float)
+
+    def _keep_codes(self) -> Floats | None:
+        is_plain = self.backend.is_cpu and not self.backend.is_split and self.dtype is np.float32
+        if not (is_plain and self.width >= _WORTH_CODING and self.count):
+            return None
+        _, sample = next(self._chunks(np.arange(0, self.count, -(-self.count // _STEP_ROWS))))
+        if (step := codes.guess_step(sample)) is None:
+            return None
+        table, squares = aligned((self.count, self.width), codes.CODE, zero=True), []
+        for part, rows in self._chunks(None):
+            if (found := codes.encode(rows, step, table[part, : rows.shape[1]])) is None:
+                return None
+            squares.append(found)
+        self._table, self._step = table, np.float32(step)
+        return np.concatenate(squares)
 
     def _store(self, table: Floats) -> None:
         self._table = table if self._is_on_host else self.backend.put(table)
@@ -87,15 +120,16 @@ class DenseRows:
             return self.backend.run(gather_rows, self._table, padded(index, size, np.int32))
         count = len(index)
         is_run = count == size and index[-1] - index[0] == size - 1 and (np.diff(index) == 1).all()
-        if self._table is not None and is_run:
-            return self._table[index[0] : index[0] + size]
-        out = aligned((size, self.width), self.dtype)
         if self._table is None:
+            out = aligned((size, self.width), self.dtype)
             self._convert(index, out)
+        elif is_run:
+            out = self._table[index[0] : index[0] + size]
         else:
+            out = aligned((size, self.width), self._table.dtype)
             np.take(self._table, index, axis=0, out=out[:count], mode="clip")
         out[count:] = out[0]
-        return out
+        return out if self._step is None else codes.Coded(out, self._step)
 
     # Either side of a dense tile has the same form.
     take_columns = take
@@ -106,7 +140,7 @@ class DenseRows:
         step = self.row_tiles[-1]
         for start in range(0, len(index), step):
             part = index[start : start + step]
-            rows = np.asarray(self.take(part, bucket(len(part), 64)))[: len(part)]
+            rows = np.asarray(codes.decoded(self.take(part, bucket(len(part), 64))))[: len(part)]
             # For one vector `einsum` spares waking BLAS's threads, which would compete with XLA's.
             sums[: weights.shape[1]] += np.einsum(
                 "cp,cd->pd", weights[start : start + step], rows, optimize=weights.shape[1] > 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
 from jaxsmo.gram.remote import RemoteMatrix
@@ -50,7 +50,8 @@ def _median(rows: Floats) -> Floats:
 def _find_centre(X: Matrix) -> Floats | None:
     rows = X[:: max(X.shape[0] // _CENTRE_ROWS, 1)]
     if not is_sparse(X):
-        return _median(rows)
+        centre = _median(rows)
+        return centre if centre.any() else None
     used, counts = np.unique(rows.indices, return_counts=True)
     full = used[counts == rows.shape[0]]
     values = rows[:, full].toarray()
@@ -216,6 +217,11 @@ class Source:
         return self.backend.is_cpu and self.is_local and not self.backend.is_split
 
     @property
+    def is_dear(self) -> bool:
+        """Whether the block driver caches the values."""
+        return self.can_cache and self.fast.cost > WORTH_CACHING and not self.is_linear
+
+    @property
     def is_swappable(self) -> bool:
         return self.is_tiled and (not is_sparse(self.X) or self.formula is self.kernel)
 
@@ -270,11 +276,7 @@ class Source:
 
     def expand(self, rows: Indices, columns: Indices, weights: Floats) -> Floats:
         """Return K[rows, columns] @ weights in float64, for any weights that may be mostly zero."""
-        merged = np.bincount(columns, weights)
-        used = np.flatnonzero(merged)
-        if not len(used):
-            return np.zeros(len(rows))
-        return self.exact.times(Product(rows, used, merged[used]))
+        return self.exact.times_each([Product(rows, *merged(columns, weights))])[0]
 
     def shifted_rows(self, rows: Indices | slice = slice(None)) -> Matrix:
         """Return some rows less the centre."""

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
 from jaxsmo.gram.base import Gram, Product, block_shape
+from jaxsmo.gram.codes import Coded, decoded, dense_values
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
@@ -20,19 +21,19 @@ Rows = DenseRows | SparseRows
 # The tile for a handful of columns: single predictions and the linear kernel's w.
 FEW = 8
 # The tile for a handful of rows, such as those that the final check probes.
-_FEW_ROWS = 64
+_FEW_ROWS = 128
 
 
 def _values(kernel: Kernel, left: Any, right: Any) -> Array:
     if isinstance(left, SparseOperand):
         return kernel.from_dots(sparse_dots(left, right), left.squares[:, None], right.squares)
-    return kernel(left, right)
+    return dense_values(kernel, left, right)
 
 
 def _transposed_values(kernel: Kernel, left: Any, right: Any) -> Array:
-    return (
-        _values(kernel, left, right).T if isinstance(left, SparseOperand) else kernel(right, left)
-    )
+    if isinstance(left, SparseOperand):
+        return _values(kernel, left, right).T
+    return dense_values(kernel, right, left)
 
 
 def add_product(values: Array, weights: Array, total: Array) -> Array:
@@ -51,8 +52,16 @@ def _lane_blocks(kernel: Kernel, lanes: Array) -> Array:
     return jax.vmap(lambda rows: kernel(rows, rows))(lanes)
 
 
-def _blocks(spare: Array, kernel: Kernel, rows: Array) -> Array:
-    return _lane_blocks(kernel, rows.reshape(*spare.shape[:2], -1))
+def _blocks(spare: Array, kernel: Kernel, rows: AnyArray) -> Array:
+    if len(spare) == 1:
+        return dense_values(kernel, rows, rows)[None]
+    return _lane_blocks(kernel, decoded(rows).reshape(*spare.shape[:2], -1))
+
+
+def _height(operand: Any) -> int:
+    if isinstance(operand, SparseOperand):
+        return len(operand.place)
+    return len(operand.codes if isinstance(operand, Coded) else operand)
 
 
 def tiles(count: int, sizes: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
@@ -97,7 +106,7 @@ class TiledGram(Gram):
 
     def _row_tiles(self, rows: Indices) -> Iterator[tuple[Indices | slice, Indices | slice, Any]]:
         """Yield tiles: which of `rows` each holds, where in it they stand, and its operand."""
-        is_few = len(rows) <= 2 * _FEW_ROWS
+        is_few = len(rows) <= _FEW_ROWS
         if isinstance(self.left, ShardedRows) and self.left.shards is not None and not is_few:
             yield from self.left.lay_out(rows)
             return
@@ -145,8 +154,7 @@ class TiledGram(Gram):
                 for part, size, right in panel
             ]
             for places, picks, left in self._row_tiles(rows):
-                size = len(left.place if isinstance(left, SparseOperand) else left)
-                total: AnyArray = np.zeros((size, *terms[0][1].shape[1:]), self.dtype)
+                total: AnyArray = np.zeros((_height(left), *terms[0][1].shape[1:]), self.dtype)
                 for right, tile_weights in terms:
                     total = self.backend.run(
                         _add_tile, self.kernel, left, right, tile_weights, total
@@ -172,5 +180,5 @@ class LinearGram(TiledGram):
             )
         return out[0] if weights.ndim == 1 else out.T
 
-    def times_each(self, products: list[Product]) -> list[Floats]:
+    def _times_together(self, products: list[Product]) -> list[Floats]:
         return [self.times(product) for product in products]

@@ -21,7 +21,7 @@ from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.folds import Fold
 from jaxsmo.search.tables import Table
 from jaxsmo.solvers import swarm
-from jaxsmo.solvers.ladders import Engine, Ladders, Rung, is_dear
+from jaxsmo.solvers.ladders import Engine, Ladders, Rung
 from jaxsmo.solvers.settings import Settings
 
 # About how many kernel values a solve reads for each variable, unless the problem is smaller.
@@ -152,7 +152,7 @@ class Batch:
 
         source, budget = self._served, self._settings.cache_bytes
         # Dear values that overflow a thread's share of the cache get all of it, in turn.
-        is_greedy = is_dear(source) and 8 * source.count**2 > budget // threads
+        is_greedy = source.is_dear and 8 * source.count**2 > budget // threads
         budget //= 1 if is_greedy else threads
         settings = replace(self._settings, report=report, cache_bytes=budget)
         with cache_lock if is_greedy else nullcontext():

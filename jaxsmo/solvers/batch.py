@@ -21,8 +21,6 @@ from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.track import Track
 from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, solve_whole
 
-# Nanoseconds per value above which storing it, in memory that is new to the process, pays.
-_WORTH_CACHING = 2.0
 # Nanoseconds per value above which finding repeated rows in each request pays.
 _WORTH_MERGING = 0.5
 # About how many columns a large problem computes: the yardstick for storing all of them at once.
@@ -126,8 +124,7 @@ def _track_jobs(
     workers = min(source.workers, len(numbers))
     teams = max(workers, -(-variables * workers // _TEAM_VARIABLES))
     shared = None
-    is_cached = source.can_cache and fast.cost > _WORTH_CACHING and not source.is_linear
-    if is_cached:
+    if source.is_dear:
         shared = CachedGram(fast, rows, settings.cache_bytes)
         if shared.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
             shared.fill()
@@ -153,7 +150,7 @@ def _track_jobs(
 
     def work(team: list[int]) -> list[Solution]:
         gram = shared or fast
-        if is_cached and shared is None:
+        if source.is_dear and shared is None:
             own_rows = union([problems[number].sample for number in team])
             gram = CachedGram(fast, own_rows, settings.cache_bytes // workers)
         with np.errstate(all="ignore"):  # an unbounded problem ends with infinities

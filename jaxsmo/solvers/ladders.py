@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices, fitting
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.base import Product, merged
 from jaxsmo.gram.sources import Source
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, started_near
@@ -22,9 +22,6 @@ from jaxsmo.solvers.whole import WHOLE_SIZES
 
 Engine = Callable[[list[DualProblem], Settings], list[Solution]]
 
-# Nanoseconds for a kernel value above which one call, whose problems all share the engine's cache,
-# gains more than warm starts do.
-_DEAR = 2.0
 # Places for each support vector of the last rung, and spare ones, for rows that enter the margin.
 _PLACES_PER_VECTOR, _SPARE_PLACES = 1.3, 24
 # A problem with nothing to start from begins on this many variables, if its size is in this range.
@@ -55,11 +52,6 @@ class Rung:
     values: list[Floats] = field(default_factory=list)  # (h,) each problem's Kβ at those rows
 
 
-def is_dear(source: Source) -> bool:
-    """Whether the engine would cache this source's values."""
-    return source.backend.is_cpu and source.fast.cost > _DEAR and not source.is_linear
-
-
 def _room(needed: int, count: int) -> int:
     """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
     wanted = int(_PLACES_PER_VECTOR * needed) + _SPARE_PLACES
@@ -68,16 +60,7 @@ def _room(needed: int, count: int) -> int:
 
 
 def _product(rows: Indices, sample: Indices, beta: Floats) -> Product:
-    weights = np.bincount(sample, beta)
-    used = np.flatnonzero(weights)
-    return Product(rows, used, weights[used])
-
-
-def _times_each(gram: Gram, products: list[Product]) -> list[Floats]:
-    """Like `Gram.times_each`, but a product may have no rows or no columns."""
-    needed = [p for p in products if len(p.rows) and len(p.columns)]
-    found = iter(gram.times_each(needed) if needed else ())
-    return [next(found) if len(p.rows) and len(p.columns) else 0.0 * p.rows for p in products]
+    return Product(rows, *merged(sample, beta))
 
 
 class _Climber:
@@ -153,7 +136,8 @@ class Ladders:
 
     @property
     def _is_cold(self) -> bool:
-        return is_dear(self.source) or not self.may_warm_start
+        # One call, whose problems all share a cache, gains more than warm starts do.
+        return self.source.is_dear or not self.may_warm_start
 
     def climb(self, ladders: list[list[Rung]]) -> None:
         """Fill in every rung. A ladder's rungs ascend, and differ only in their boxes or sums."""
@@ -168,7 +152,7 @@ class Ladders:
                 product = _product(rung.scored, problem.sample, end.beta)
                 by_rows[rung.scored.tobytes()].append((rung, product))
         for requests in by_rows.values():
-            found = _times_each(self.source.exact, [product for _, product in requests])
+            found = self.source.exact.times_each([product for _, product in requests])
             for (rung, _), values in zip(requests, found, strict=True):
                 rung.values.append(values)
 
@@ -228,7 +212,7 @@ class Ladders:
 
     def _find_errors(self, climbers: list[_Climber]) -> None:
         products = {c: c.pending for c in climbers if c.pending is not None}
-        found = _times_each(self.source.fast, list(products.values()))
+        found = self.source.fast.times_each(list(products.values()))
         for climber, values in zip(products, found, strict=True):
             climber.errors, climber.pending = climber.problem.target - values, None
 

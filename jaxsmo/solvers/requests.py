@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices
-from jaxsmo.gram.base import Product
+from jaxsmo.gram.base import Product, merged
 from jaxsmo.solvers.active import Backlog
 from jaxsmo.solvers.lanes import Block
 
@@ -51,17 +51,11 @@ class Products:
             expansion: Indices | slice = slice(None)
             if self._has_twins:
                 rows, expansion = np.unique(rows, return_inverse=True)
-                columns, merged = np.unique(columns, return_inverse=True)
-                change = np.bincount(merged, change, len(columns))
-                columns, change = columns[change != 0], change[change != 0]
+                columns, change = merged(columns, change)
             products.append(Product(rows, columns, change))
             expansions.append(expansion)
-        needed = [p for p in products if len(p.rows) and len(p.columns)]
-        answers = iter((yield Request(needed, is_exact, is_patient)) if needed else ())
-        return [
-            (next(answers) if len(p.rows) and len(p.columns) else np.zeros(len(p.rows)))[expansion]
-            for p, expansion in zip(products, expansions, strict=True)
-        ]
+        answers = yield Request(products, is_exact, is_patient)
+        return [answer[expansion] for answer, expansion in zip(answers, expansions, strict=True)]
 
     def one(self, backlog: Backlog, *, is_exact: bool) -> Course[Floats]:
         return (yield from self.each([backlog], is_exact=is_exact))[0]
