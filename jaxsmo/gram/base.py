@@ -51,7 +51,12 @@ class Gram(ABC):
         """Return the (lanes, q, q) square submatrices for (lanes, q) rows."""
         out = aligned(block_shape(samples), self.dtype)
         for matrix, rows in zip(out, samples, strict=True):
-            self.columns(rows, rows, matrix if self.is_symmetric else matrix.T)
+            # Padding repeats one row, whose values are computed once.
+            count = np.flatnonzero(rows != rows[-1]).max(initial=-1) + 2
+            corner = matrix[:count, :count]
+            self.columns(rows[:count], rows[:count], corner if self.is_symmetric else corner.T)
+            matrix[:count, count:] = corner[:, -1:]
+            matrix[count:] = matrix[count - 1].copy()
         return out
 
     def times_each(self, products: list[Product]) -> list[Floats]:

@@ -15,7 +15,7 @@ _CALL_COLUMNS, _STRIDE = 4096, 4
 # Columns computed at a time when the whole matrix is stored.
 _STRIP = 512
 # Of the columns that enter a block, this share never moves and so is not needed for the update.
-_WASTED_SHARE = 0.5
+_WASTED_SHARE = 0.2
 # Nanoseconds to read one stored value: along a column, and from scattered places.
 READ_COST, GATHER_COST = 0.1, 1.3
 

@@ -4,6 +4,7 @@ One side of a tile stays sparse. The other, a few hundred rows at most, is sprea
 columns that it uses, so each non-zero of the first side costs one vector multiply-add.
 """
 
+import itertools
 import threading
 from typing import NamedTuple
 
@@ -13,14 +14,13 @@ from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, padded
 from jaxsmo.backend import Backend
-from jaxsmo.gram.base import VALUE_COST
 
 # Rows of similar length that advance together: more would waste work on the shorter ones.
 _BAND = 256
 # Non-zeros of each row consumed in one pass over the band's running sums.
-_STRIDE = 8
-# Nanoseconds per non-zero and value.
-_NONZERO_COST = 0.05
+_STRIDE = 16
+# Nanoseconds for each value, and for each non-zero of its row.
+_VALUE_COST, _NONZERO_COST = 1.4, 0.05
 # A spread operand holds at most about this many values, however long the rows.
 _SPREAD_VALUES = 1 << 24
 
@@ -75,6 +75,11 @@ def sparse_dots(left: SparseOperand, right: SpreadOperand) -> Array:
     return read(out, left.place)
 
 
+def sparse_cost(X: Matrix) -> float:
+    """Return the nanoseconds for a float32 value between two of these rows."""
+    return float(_VALUE_COST + _NONZERO_COST * X.nnz / X.shape[0])
+
+
 def centred(X: Matrix, centre: Floats | None) -> Matrix:
     """Subtract a centre that is zero in all but a few columns."""
     if centre is None:
@@ -110,13 +115,13 @@ class SparseRows:
         self._resident = backend.put((self._features, self._data))
         owner = np.repeat(np.arange(self.count), self._lengths)
         self._squares = np.bincount(owner, data * data, self.count)
-        self.cost = (VALUE_COST + _NONZERO_COST * X.nnz / self.count) * np.dtype(dtype).itemsize / 4
+        self.cost = sparse_cost(X) * np.dtype(dtype).itemsize / 4
         longest, tile = np.sort(self._lengths)[::-1], 256
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:
             tile //= 2
         self._most_used = bucket(min(self.width, int(longest[:tile].sum())) + 1, 256)
         self.row_tiles, self.column_tiles = (1024, 4096), (tile,)
-        # A thread's spread operands reuse one buffer: fresh pages would cost more than the tile.
+        # A thread's spread operands take turns in two buffers: fresh pages would cost more than the tile.
         self.panel, self._scratch = 1, threading.local()
 
     def keep(self) -> Floats:
@@ -142,15 +147,16 @@ class SparseRows:
         return owner, self._features[position], self._data[position]
 
     def take_columns(self, index: Indices, size: int) -> SpreadOperand:
-        """Spread some rows. The result is good until this thread's next call."""
+        """Spread some rows. The result is good until this thread's next call but one."""
         owner, features, data = self._entries(index)
         slot = aligned((bucket(self.width, 1024, 4),), np.int32, zero=True)
         slot[features] = order = np.arange(len(features))
         used = features[slot[features] == order]  # each once, without a sort
         slot[used] = np.arange(1, len(used) + 1)
-        if not hasattr(self._scratch, "values"):
-            self._scratch.values = aligned((self._most_used * max(self.column_tiles),), self.dtype)
-        values = self._scratch.values[: self._most_used * size].reshape(-1, size)
+        if not hasattr(self._scratch, "buffers"):
+            shape = (self._most_used * max(self.column_tiles),)
+            self._scratch.buffers = itertools.cycle([aligned(shape, self.dtype) for _ in range(2)])
+        values = next(self._scratch.buffers)[: self._most_used * size].reshape(-1, size)
         values[: len(used) + 1] = 0
         values[slot[features], owner] = data
         return SpreadOperand(slot, values, padded(self._squares[index], size, self.dtype))

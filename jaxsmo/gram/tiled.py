@@ -1,8 +1,8 @@
 """Kernel values computed on demand, in tiles of a few fixed shapes."""
 
-from collections import deque
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,7 +16,11 @@ from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
 from jaxsmo.kernels import Kernel
 
+T = TypeVar("T")
 Rows = DenseRows | SparseRows
+Places = Indices | slice
+# Column tiles that are prepared together: the items, size and operand of each.
+Panel = list[tuple[slice, int, Any]]
 
 # The tile for a handful of columns: single predictions and the linear kernel's w.
 FEW = 8
@@ -74,6 +78,11 @@ def tiles(count: int, sizes: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
         start += size
 
 
+def _one_ahead(calls: Iterable[T]) -> Iterator[T]:
+    """Yield each call once the next has begun, so that the device works while the host does."""
+    return (call for call, _ in itertools.pairwise(itertools.chain(calls, [None])) if call)
+
+
 def padded_weights(weights: Floats, size: int, dtype: type[np.floating]) -> Floats:
     """Pad (c,) or (c, p) weights to `size` rows and to a standard number of outputs."""
     if weights.ndim == 1:
@@ -83,7 +92,7 @@ def padded_weights(weights: Floats, size: int, dtype: type[np.floating]) -> Floa
     return out
 
 
-def unpadded(total: AnyArray, picks: Indices | slice, weights: Floats) -> Floats:
+def unpadded(total: AnyArray, picks: Places, weights: Floats) -> Floats:
     """Fetch a tile's product, without the rows and outputs that were padding."""
     return np.asarray(total)[(picks, *map(slice, weights.shape[1:]))]
 
@@ -95,7 +104,7 @@ class TiledGram(Gram):
         self.backend, self.dtype, self.cost = left.backend, left.dtype, left.cost
         self.kernel, self.left, self.right = kernel.astype(self.dtype), left, right
 
-    def _panels(self, columns: Indices) -> Iterator[list[tuple[slice, int, Any]]]:
+    def _panels(self, columns: Indices) -> Iterator[Panel]:
         sizes = (FEW,) if len(columns) <= FEW else self.right.column_tiles
         parts = list(tiles(len(columns), sizes))
         for start in range(0, len(parts), self.right.panel):
@@ -104,7 +113,7 @@ class TiledGram(Gram):
                 for part, size in parts[start : start + self.right.panel]
             ]
 
-    def _row_tiles(self, rows: Indices) -> Iterator[tuple[Indices | slice, Indices | slice, Any]]:
+    def _row_tiles(self, rows: Indices) -> Iterator[tuple[Places, Places, Any]]:
         """Yield tiles: which of `rows` each holds, where in it they stand, and its operand."""
         is_few = len(rows) <= _FEW_ROWS
         if isinstance(self.left, ShardedRows) and self.left.shards is not None and not is_few:
@@ -113,19 +122,20 @@ class TiledGram(Gram):
         for part, size in tiles(len(rows), (_FEW_ROWS,) if is_few else self.left.row_tiles):
             yield part, slice(part.stop - part.start), self.left.take(rows[part], size)
 
-    def _fill(self, out: Floats, panel: list[tuple[slice, int, Any]], rows: Indices) -> None:
-        for places, picks, left in self._row_tiles(rows):
-            # One result at a time: its memory is then reused, where fresh pages would fault.
-            for items, _, right in panel:
-                values = self.backend.run(_transposed_values, self.kernel, left, right)
-                out[items, places] = np.asarray(values)[: items.stop - items.start, picks]
-                del values
+    def _fill(self, out: Floats, panels: Iterable[Panel], rows: Indices) -> Floats:
+        calls = (
+            (items, places, picks, self.backend.run(_transposed_values, self.kernel, left, right))
+            for panel in panels
+            for places, picks, left in self._row_tiles(rows)
+            for items, _, right in panel
+        )
+        for items, places, picks, values in _one_ahead(calls):
+            out[items, places] = np.asarray(values)[: items.stop - items.start, picks]
+        return out
 
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         out = np.empty((len(columns), len(rows)), self.dtype) if out is None else out
-        for panel in self._panels(columns):
-            self._fill(out, panel, rows)
-        return out
+        return self._fill(out, self._panels(columns), rows)
 
     def blocks(self, samples: Indices) -> AnyArray:
         if isinstance(self.left, SparseRows):
@@ -138,16 +148,8 @@ class TiledGram(Gram):
             _blocks, block_shape(samples), self.dtype, self.kernel, rows
         )
 
-    def times(self, product: Product) -> Floats:
+    def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         rows, columns, weights = product
-        out = np.zeros((len(rows), *weights.shape[1:]))
-        pending: deque[tuple[Indices | slice, Indices | slice, Array]] = deque()
-
-        def collect(leave: int) -> None:
-            while len(pending) > leave:
-                places, picks, total = pending.popleft()
-                out[places] += unpadded(total, picks, weights)
-
         for panel in self._panels(columns):
             terms = [
                 (right, padded_weights(weights[part], size, self.dtype))
@@ -159,10 +161,12 @@ class TiledGram(Gram):
                     total = self.backend.run(
                         _add_tile, self.kernel, left, right, tile_weights, total
                     )
-                pending.append((places, picks, total))
-                # The device works on this tile while the host gathers the next.
-                collect(leave=1)
-            collect(leave=0)
+                yield places, picks, total
+
+    def times(self, product: Product) -> Floats:
+        out = np.zeros((len(product.rows), *product.weights.shape[1:]))
+        for places, picks, total in _one_ahead(self._totals(product)):
+            out[places] += unpadded(total, picks, product.weights)
         return out
 
 
@@ -173,11 +177,11 @@ class LinearGram(TiledGram):
         rows, columns, weights = product
         matrix = weights[:, None] if weights.ndim == 1 else weights
         out = np.empty((matrix.shape[1], len(rows)))
-        for part, size in tiles(len(out), (FEW,)):
-            size = 1 if len(out) == 1 else size
-            self._fill(
-                out, [(part, size, self.right.combine(columns, matrix[:, part], size))], rows
-            )
+        panels = (
+            [(part, size, self.right.combine(columns, matrix[:, part], size))]
+            for part, size in tiles(len(out), (1 if len(out) == 1 else FEW,))
+        )
+        self._fill(out, panels, rows)
         return out[0] if weights.ndim == 1 else out.T
 
     def _times_together(self, products: list[Product]) -> list[Floats]:

@@ -23,6 +23,8 @@ from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, solve_whole
 
 # Nanoseconds per value above which finding repeated rows in each request pays.
 _WORTH_MERGING = 0.5
+# Nanoseconds per value above which a row that enters a block in vain costs more than rounds do.
+_WORTH_FRUGALITY = 3.0
 # About how many columns a large problem computes: the yardstick for storing all of them at once.
 _USUAL_COLUMNS = 1500
 # Variables of the problems that advance together; each takes about a hundred bytes.
@@ -123,11 +125,12 @@ def _track_jobs(
     rows = union([problem.sample for problem in problems.values()])
     workers = min(source.workers, len(numbers))
     teams = max(workers, -(-variables * workers // _TEAM_VARIABLES))
-    shared = None
+    shared, is_frugal = None, source.is_dear and fast.cost > _WORTH_FRUGALITY
     if source.is_dear:
         shared = CachedGram(fast, rows, settings.cache_bytes)
         if shared.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
             shared.fill()
+            is_frugal = False
         elif variables > len(numbers) * len(rows) / 2:
             # A cache that threads filled as they pleased would make the rounding depend on timing.
             workers, teams = 1, -(-variables // _TEAM_VARIABLES)
@@ -145,6 +148,7 @@ def _track_jobs(
             diagonal=lambda: source.diagonal[problem.sample],
             dtype=fast.dtype,
             steps=steps,
+            is_frugal=is_frugal,
             note=partial(settings.note, number),
         )
 

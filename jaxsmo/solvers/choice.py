@@ -58,11 +58,11 @@ def shrink(active: ActiveSet, ends: Extremes) -> None:
     active.park(keep)
 
 
-def choose_block(active: ActiveSet, ends: Extremes, recent: Mask) -> Indices:
+def choose_block(active: ActiveSet, ends: Extremes, recent: Mask, *, is_frugal: bool) -> Indices:
     """Return the sorted active places of the next block.
 
     It holds the free variables, those that moved `recent`ly first, and the worst violators of each
-    group in each direction.
+    group in each direction. A frugal one takes few of those, and leaves its spare places empty.
     """
     count = len(active.members)
     free = np.flatnonzero(optimality.is_free(active.problem, active.beta))
@@ -71,7 +71,9 @@ def choose_block(active: ActiveSet, ends: Extremes, recent: Mask) -> Indices:
     violators = np.count_nonzero(rising > offsets) + np.count_nonzero(falling > -offsets)
     newcomers = min(max(int(violators - len(free)) // 2, _FEWEST_NEWCOMERS), _MOST_NEWCOMERS)
     size = fitting(int(_PLACES_PER_FREE * len(free)) + newcomers, BLOCK_SIZES)
-    if count <= min(_WORTH_ALL * size, BLOCK_SIZES[-1]):
+    if is_frugal:
+        size = min(size, max(int(_PLACES_PER_FREE * len(free)), len(free) + _FEWEST_NEWCOMERS))
+    if count <= min(size if is_frugal else _WORTH_ALL * size, BLOCK_SIZES[-1]):
         return np.arange(count)
     chosen = np.zeros(count, bool)
     if len(free) > size / _PLACES_PER_FREE:

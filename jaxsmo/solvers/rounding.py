@@ -46,6 +46,10 @@ class Drift:
         """Account for one update of the errors."""
         self._travelled = float(np.hypot(self._travelled, spread(self.scale[variables], change)))
 
+    def catch_up(self, variables: Indices, change: Floats) -> None:
+        """Account for one update of parked errors, in place of those that they missed."""
+        self._travelled = max(self._travelled, float(spread(self.scale[variables], change)))
+
     @property
     def typical(self) -> float:
         """The usual error of a variable that the last check recomputed."""

@@ -19,11 +19,13 @@ from jaxsmo.solvers.settings import Settings
 # Solving to a little under `tol` leaves room for rounding, so that few rows need the check.
 AIM = 0.9
 # The share of `tol` by which a problem may be solved further, to leave nothing in doubt.
-_MOST_DOUBT = 0.6
+_MOST_DOUBT = 0.8
 # A block is solved to this share of the gap: more would be undone by the next block.
 _BLOCK_PROGRESS = 0.1
-# The gap falls to this share between admissions of new rows, and between reviews of parked ones.
-_ADMISSION_PROGRESS, _REVIEW_PROGRESS = 0.5, 0.1
+# The gap falls to this share between admissions of new rows.
+_ADMISSION_PROGRESS = 0.5
+# Parked rows are first reviewed at this multiple of the aim: one that returns later undoes more.
+_EARLY_REVIEW = 150
 # Rows in the first sample, and the most by which one admission multiplies the rows seen.
 _FIRST_ROWS, _GROWTH = 512, 3.0
 # Violators that one admission should bring.
@@ -45,7 +47,8 @@ class Track:
     """The state of one problem in the block driver.
 
     `scale` is each variable's rounding scale, `dtype` that of the fast kernel values, and `steps`
-    what the problem has had already. `note` is told each new β. See `Crawl` for `diagonal`.
+    what the problem has had already. `note` is told each new β. See `Crawl` for `diagonal`,
+    and `choose_block` for `is_frugal`.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Track:
         diagonal: Callable[[], Floats],
         dtype: type[np.floating],
         steps: int,
+        is_frugal: bool,
         note: Callable[[Floats], None],
     ) -> None:
         self.problem, self.settings, self.steps = problem, settings, steps
@@ -67,15 +71,18 @@ class Track:
         self.is_exact = dtype is np.float64 or self.crawl.is_crawling
         self.status = Status.RUNNING
         self.gap, self._note = np.inf, note
-        self._recent = np.zeros(len(scale), bool)
+        self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
 
     def run(self) -> Course[Solution]:
         yield from self._take_in_rows()
+        if not self._is_settled() and self.gap > _EARLY_REVIEW * self._aim:
+            yield from self._descend(_EARLY_REVIEW * self._aim)
+        yield from self._review()
         for checks in itertools.count(1):
             while self.active.has_parked or not self._is_settled():
                 if self.crawl.wants_restart and not self._is_settled():
                     yield from self._restart()
-                yield from self._descend(_REVIEW_PROGRESS if self.active.has_parked else 0)
+                yield from self._descend(0.0)
                 yield from self._review()
             solution = yield from self._check(is_last=checks == _CHECKS)
             if solution.status != Status.RUNNING:
@@ -84,9 +91,9 @@ class Track:
             self.is_exact |= self.crawl.is_crawling or checks > 1
         return solution
 
-    def _account(self, changed: Indices, change: Floats) -> None:
+    def _account(self, changed: Indices, change: Floats, *, is_review: bool = False) -> None:
         if not self.is_exact or self.drift.is_float64:
-            self.drift.add(changed, change)
+            (self.drift.catch_up if is_review else self.drift.add)(changed, change)
 
     def _admit(self, backlogs: list[Backlog], *, is_patient: bool = False) -> Course[None]:
         products = self.products.each(backlogs, is_exact=self.is_exact, is_patient=is_patient)
@@ -121,7 +128,8 @@ class Track:
             yield from self._admit([active.newcomers(newcomers)])
             if stop == count:
                 return
-            yield from self._descend(_ADMISSION_PROGRESS)
+            self._measure()
+            yield from self._descend(_ADMISSION_PROGRESS * self.gap)
             rate = max(int(np.count_nonzero(active.all_beta[newcomers])), 1) / len(newcomers)
             seen = stop
             arriving = int(min(max(_ARRIVALS / rate, seen / 16), _GROWTH * seen))
@@ -130,7 +138,7 @@ class Track:
         """Bring every parked variable up to date and back."""
         if self.active.has_parked:
             backlogs = self.active.release()
-            self._account(backlogs[-1].changed, backlogs[-1].change)
+            self._account(backlogs[-1].changed, backlogs[-1].change, is_review=True)
             yield from self._admit(backlogs, is_patient=True)
 
     def _measure(self) -> None:
@@ -160,21 +168,19 @@ class Track:
         needs_float64 = self.crawl.is_crawling and not self.is_exact
         return self.status != Status.RUNNING or self.gap <= self._aim or needs_float64
 
-    def _descend(self, progress: float) -> Course[None]:
-        """Solve blocks until the active gap is settled or has fallen to the share `progress`."""
-        enough = None
-        while not self._is_settled():
-            self.settings.report(0, self.gap / (self._unit or 1))
-            if enough is not None and (self.gap <= enough or self.crawl.wants_restart):
+    def _descend(self, enough: float) -> Course[None]:
+        """Solve blocks until the active gap is settled or is `enough`."""
+        for blocks in itertools.count():
+            if self._is_settled() or (blocks and (self.gap <= enough or self.crawl.wants_restart)):
                 return
-            enough = progress * self.gap if enough is None else enough
+            self.settings.report(0, self.gap / (self._unit or 1))
             if self.settings.shrinking:
                 choice.shrink(self.active, self._ends)
             yield from self._solve_block(enough)
 
     def _solve_block(self, enough: float) -> Course[None]:
         active, crawl = self.active, self.crawl
-        places = choice.choose_block(active, self._ends, self._recent)
+        places = choice.choose_block(active, self._ends, self._recent, is_frugal=self._is_frugal)
         part = active.problem.take(places)._replace(start=active.beta[places])
         # Only differences within a group matter, and float32 resolves them best near zero.
         offsets = (self._ends.middle[:, None] * part.groups).sum(0)
@@ -182,8 +188,8 @@ class Track:
         is_all = len(places) == len(active.members)
         # With nu-SVC the aim moves with the margin, so even the last block goes by stages.
         is_last = is_all and not self.problem.margin.any()
-        floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
         size = fitting(len(places), choice.BLOCK_SIZES)
+        floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
         limit = crawl.step_limit(size, int(optimality.is_free(part, part.start).sum()))
         allowed = int(min(limit, self.settings.max_steps - self.steps))
         block = Block(part, errors, 0.0, floor, allowed, wants_matrix=crawl.is_crawling)
