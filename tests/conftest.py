@@ -1,8 +1,10 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
+from scipy import sparse
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -15,3 +17,17 @@ def data_folder():
     if not folder.is_dir():
         pytest.skip("needs the benchmark data; set JAXSMO_DATA to its folder")
     return folder
+
+
+@pytest.fixture
+def kept_sparse(monkeypatch):
+    """Use sparse tiles even on the tests' matrices, which are full enough to be read as dense."""
+    monkeypatch.setattr("jaxsmo.gram.sparse._EMPTIEST", 0)
+
+
+@pytest.fixture(params=["array", "densified", "sparse"])
+def form(request):
+    """What puts an array into each of the forms in which rows are held."""
+    if request.param == "sparse":
+        request.getfixturevalue("kept_sparse")
+    return np.asarray if request.param == "array" else sparse.csr_matrix

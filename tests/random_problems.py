@@ -36,6 +36,7 @@ def draw(seed, sizes=(8, 20, 60, 150, 400, 900, 2200)):
     C, nu, kind = 10 ** r.uniform(-4, 6), r.uniform(0.02, 1), seed % 5
     if r.random() < 0.15:
         X = sparse.csr_array(X * (r.random(X.shape) < r.choice([0.5, 1.1])))
+        X.resize((n, d * (1 if seed % 2 else 40)))  # with empty columns it is held sparse
     if kind == 0:
         cuts = np.quantile(signal, np.sort(r.uniform(0.03, 0.97, r.choice([1, 1, 2]))))
         model = jaxsmo.SVC(C=C, multi_class=str(r.choice(["ovo", "ovr"])), **params)

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.metrics import pairwise
@@ -41,7 +40,6 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize(("kernel", "K"), CASES)
 def test_a_kernel_fits_like_its_matrix(kernel, K, form):
     expected = SVR(kernel="precomputed", tol=1e-9).fit(K, y).predict(K)
@@ -78,7 +76,6 @@ def test_misuse_is_refused(kernel, rows, message):
         SVC(kernel=kernel).fit(rows, y)
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_a_traced_function_sees_every_column_and_its_current_closure(form):
     setting = {}
 

@@ -170,6 +170,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             deadline=time.monotonic() + (self.max_time or math.inf),
             cache_bytes=Backend.named(self.device).cache_bytes(self.cache_size),
             shrinking=self.shrinking,
+            may_use_primal=self.solver == "auto" and self.max_iter == -1,
         )
 
     def _source(self, kernel: AnyKernel, X: Any) -> Source:
@@ -300,7 +301,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         if not isinstance(self.kernel_, Linear):
             raise AttributeError("coef_ is only available when using a linear kernel")
         coef = self._expansion.coef
-        coef = as_sparse(coef) if is_sparse(coef) else coef
+        coef = as_sparse(coef) if is_sparse(self.support_vectors_) else coef
         (coef.data if is_sparse(coef) else coef).flags.writeable = False
         return coef
 

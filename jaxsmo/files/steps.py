@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_array, validate_data
 
 from jaxsmo.arrays import Floats, Matrix, is_sparse
 from jaxsmo.files import words
-from jaxsmo.gram.sparse import centred
+from jaxsmo.gram.centres import centred
 
 # Scaling keeps two numbers for every column, used or not.
 MOST_SCALED_COLUMNS = 1 << 25

@@ -11,21 +11,18 @@ import numpy as np
 from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
+from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
 from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sharded import ShardedRows
-from jaxsmo.gram.sparse import SparseRows, centred
+from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form
 from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram, tiles
 from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
 
 # A kernel object, or a function of two sets of rows that only the host can run.
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
 
-# Rows that estimate the centre, which need only be roughly central.
-_CENTRE_ROWS = 100
-# A sparse column is centred if it is full and its median is this many deviations from zero.
-_OFF_CENTRE = 4
 # The share of rows that must repeat another before their values are computed only once.
 _WORTH_MERGING = 0.1
 # float32 is tried only while magnitudes are within this factor of one, so it cannot overflow.
@@ -42,28 +39,6 @@ def precomputed(values: Floats, columns: Indices) -> Floats:
     return values[:, columns]
 
 
-def _median(rows: Floats) -> Floats:
-    # A mean would follow one outlier, and subtracting it would then wipe out every other row.
-    return np.array(np.sort(rows, axis=0)[len(rows) // 2])
-
-
-def _find_centre(X: Matrix) -> Floats | None:
-    rows = X[:: max(X.shape[0] // _CENTRE_ROWS, 1)]
-    if not is_sparse(X):
-        centre = _median(rows)
-        return centre if centre.any() else None
-    used, counts = np.unique(rows.indices, return_counts=True)
-    full = used[counts == rows.shape[0]]
-    values = rows[:, full].toarray()
-    middle = _median(values)
-    is_far = np.abs(middle) > _OFF_CENTRE * _median(np.abs(values - middle))
-    if not is_far.any():
-        return None
-    centre = np.zeros(X.shape[1])
-    centre[full[is_far]] = middle[is_far]
-    return centre
-
-
 class Source:
     """A kernel on one set of rows: its `exact` float64 matrix and its `fast` one.
 
@@ -77,6 +52,7 @@ class Source:
     def __init__(
         self, kernel: AnyKernel, X: Matrix, backend: Backend, *, may_shift: bool = False
     ) -> None:
+        X = in_faster_form(X) if isinstance(kernel, Kernel) else X
         self.kernel, self.X, self.backend = kernel, X, backend
         self.count = row_count(X)
         self.is_linear = isinstance(kernel, Linear)
@@ -84,7 +60,7 @@ class Source:
         self.centre: Floats | None = None
         is_invariant = isinstance(kernel, Kernel) and kernel.shift_invariant()
         if self.is_tiled and self.count and (is_invariant or (self.is_linear and may_shift)):
-            self.centre = _find_centre(X)
+            self.centre = find_centre(X)
         # Lookups by column are cheap only while there are fewer columns than non-zeros.
         is_vast = self.is_tiled and is_sparse(X) and X.shape[1] > max(X.nnz, 1 << 16)
         self._vocabulary = np.unique(X.indices) if is_vast else None
@@ -242,7 +218,7 @@ class Source:
     @cached_property
     def originals(self) -> Indices | None:
         """For each row, the number of one that equals it, if enough repeat to be worth using."""
-        if not (self.is_tiled and isinstance(self.X, np.ndarray)):
+        if not (self.is_tiled and isinstance(self.X, np.ndarray | Densified)):
             return None
         # Equal rows have equal norms, so sorting by those brings most of them together.
         squares = self.keep(np.float32)[1]

@@ -12,15 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, padded
+from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, is_sparse, padded
 from jaxsmo.backend import Backend
+from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
 
 # Rows of similar length that advance together: more would waste work on the shorter ones.
 _BAND = 256
 # Non-zeros of each row consumed in one pass over the band's running sums.
 _STRIDE = 16
 # Nanoseconds for each value, and for each non-zero of its row.
-_VALUE_COST, _NONZERO_COST = 1.4, 0.05
+_ROW_COST, _NONZERO_COST = 1.4, 0.05
+# The most entries for each non-zero at which rows may be held dense: it bounds their memory.
+_EMPTIEST = 32
 # A spread operand holds at most about this many values, however long the rows.
 _SPREAD_VALUES = 1 << 24
 
@@ -75,19 +78,26 @@ def sparse_dots(left: SparseOperand, right: SpreadOperand) -> Array:
     return read(out, left.place)
 
 
-def sparse_cost(X: Matrix) -> float:
+def _cost(X: Matrix) -> float:
     """Return the nanoseconds for a float32 value between two of these rows."""
-    return float(_VALUE_COST + _NONZERO_COST * X.nnz / X.shape[0])
+    return float(_ROW_COST + _NONZERO_COST * X.nnz / X.shape[0])
 
 
-def centred(X: Matrix, centre: Floats | None) -> Matrix:
-    """Subtract a centre that is zero in all but a few columns."""
-    if centre is None:
+class Densified:
+    """A CSR matrix that is read as dense rows, a few at a time."""
+
+    def __init__(self, X: Matrix) -> None:
+        self.matrix, self.shape = X, X.shape
+
+    def __getitem__(self, index: Indices | slice) -> Floats:
+        return np.asarray(self.matrix[index].toarray())
+
+
+def in_faster_form(X: Matrix) -> Matrix:
+    """Return X, or a dense view of it if it is sparse but full enough for dense tiles to win."""
+    if not is_sparse(X) or not 0 < X.shape[0] * X.shape[1] <= _EMPTIEST * X.nnz:
         return X
-    columns, count = np.flatnonzero(centre), X.shape[0]
-    pointers = np.arange(count + 1) * len(columns)
-    entries = (np.tile(centre[columns], count), np.tile(columns, count), pointers)
-    return X - type(X)(entries, shape=X.shape)
+    return Densified(X) if VALUE_COST + COLUMN_COST * X.shape[1] < _cost(X) else X
 
 
 class SparseRows:
@@ -115,13 +125,13 @@ class SparseRows:
         self._resident = backend.put((self._features, self._data))
         owner = np.repeat(np.arange(self.count), self._lengths)
         self._squares = np.bincount(owner, data * data, self.count)
-        self.cost = sparse_cost(X) * np.dtype(dtype).itemsize / 4
+        self.cost = _cost(X) * np.dtype(dtype).itemsize / 4
         longest, tile = np.sort(self._lengths)[::-1], 256
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:
             tile //= 2
         self._most_used = bucket(min(self.width, int(longest[:tile].sum())) + 1, 256)
         self.row_tiles, self.column_tiles = (1024, 4096), (tile,)
-        # A thread's spread operands take turns in two buffers: fresh pages would cost more than the tile.
+        # A thread's spread operands take turns in two buffers: fresh pages cost more than a tile.
         self.panel, self._scratch = 1, threading.local()
 
     def keep(self) -> Floats:

@@ -12,6 +12,7 @@ from jaxsmo.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.sources import AnyKernel, Source
+from jaxsmo.gram.sparse import in_faster_form
 from jaxsmo.gram.tiled import FEW, TiledGram
 from jaxsmo.kernels import Linear, Polynomial
 
@@ -158,8 +159,8 @@ class Expansion:
         """
         count = row_count(X)
         # Rows are made dense, a piece at a time, if either side is.
-        tables = [t for t in (X, self.vectors) if isinstance(t, np.ndarray) and t.ndim == 2]
-        per_row = max([len(self.intercept), *(table.shape[1] for table in tables)])
+        tables = [t for t in (X, in_faster_form(self.vectors)) if len(getattr(t, "shape", ())) == 2]
+        per_row = max([len(self.intercept), *(t.shape[1] for t in tables if not is_sparse(t))])
         step = bucket(max(_CHUNK_VALUES // per_row, 1), 1)
         pieces = []
         for start in range(0, count, step):

@@ -1,7 +1,7 @@
 """Plans a batch: which problems are solved whole, which share a cache, which run side by side."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from jaxsmo.gram.cache import GATHER_COST, CachedGram
 from jaxsmo.gram.sources import Source
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.solvers import swarm
+from jaxsmo.solvers import primal, swarm
 from jaxsmo.solvers.block import run_tracks
 from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings, ignore_progress
@@ -34,8 +34,8 @@ _MANY = 12
 # Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
 _CALLS_PER_JOB = 4
 
-# Numbers of some problems, and the work that solves them.
-Job = tuple[list[int], Callable[[], list[Solution]]]
+# Numbers of some problems, and the work that solves them or gives some up.
+Job = tuple[list[int], Callable[[], Sequence[Solution | None]]]
 # Solves problems of at most a given size.
 Solver = Callable[[list[DualProblem], int, Settings], list[Solution]]
 
@@ -57,6 +57,7 @@ def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solu
         number: solution
         for (numbers, _), solutions in zip(jobs, results, strict=True)
         for number, solution in zip(numbers, solutions, strict=True)
+        if solution is not None
     }
 
 
@@ -107,6 +108,23 @@ def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings)
             step = _CALLS_PER_JOB * lane_count(gram.backend, size, len(numbers))
             add(partial(solve_whole, gram, source.rounding_scale), numbers, size, step)
     return jobs
+
+
+def _primal_jobs(
+    source: Source, problems: list[DualProblem], settings: Settings, stop: threading.Event
+) -> list[Job]:
+    def work(number: int) -> list[Solution | None]:
+        end = primal.solve(source, problems[number], settings, stop)
+        if end is not None:
+            settings.note(number, end.beta)
+            settings.report(1, float(end.gap))
+        return [end]
+
+    return [
+        ([number], partial(work, number))
+        for number, problem in enumerate(problems)
+        if len(problem.sample) > WHOLE_SIZES[-1] and primal.suits(source, problem, settings)
+    ]
 
 
 def _track_jobs(
@@ -167,7 +185,8 @@ def _track_jobs(
 def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:
     """Solve host problems over the rows of `source`, each from its `start`, and verify each."""
     stop = threading.Event()
-    solutions = _run(_whole_jobs(source, problems, settings), source.workers, stop)
+    jobs = _whole_jobs(source, problems, settings) + _primal_jobs(source, problems, settings, stop)
+    solutions = _run(jobs, source.workers, stop)
     rest = {
         number: problem
         for number, problem in enumerate(problems)

@@ -36,7 +36,7 @@ _FEW_AT_BOUNDS = 0.05
 _CHECKS = 12
 
 
-def _lottery(samples: Indices) -> Indices:
+def lottery(samples: Indices) -> Indices:
     """Return a fixed pseudo-random ticket for each row, the same in every problem over it."""
     mixed = samples.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -119,7 +119,7 @@ class Track:
         if len(started) or not self.settings.shrinking or count <= 2 * _FIRST_ROWS:
             yield from self._admit([active.newcomers(np.arange(count))])
             return
-        order = np.argsort(_lottery(self.problem.sample))
+        order = np.argsort(lottery(self.problem.sample))
         seen, arriving = 0, _FIRST_ROWS
         while True:
             # A small remainder is not worth a turn of its own.

@@ -71,7 +71,6 @@ def test_decision_values_match(name, seed, kernel, is_sparse, is_weighted, class
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
 def test_the_block_driver_matches_at_size(name, form):
     X, y, weight = draw(1, 2400, 2 if "Nu" in name else 3)
     y = y + X[:, 0] if "SVR" in name else y
@@ -83,9 +82,7 @@ def test_the_block_driver_matches_at_size(name, form):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("classes", [2, 4])
-@pytest.mark.parametrize(
-    ("kernel", "form"), [("linear", np.asarray), ("linear", sparse.csr_matrix), ("rbf", np.asarray)]
-)
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
 def test_attributes_match(name, classes, kernel, form):
     X, y, _ = draw(2, 48, classes)
     X, y = form(X + 2), y + X[:, 1] ** 2 if "SVR" in name else y * 10 - 5

@@ -40,7 +40,6 @@ def large(n=2500, seed=1):
 
 @every_solver
 @pytest.mark.parametrize("Model", [SVC, NuSVC, SVR, NuSVR])
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_linear_kernel_ignores_an_offset(Model, solver, form):
     model = Model(kernel="linear", tol=1e-6, solver=solver)
     expected = scores(clone(model).fit(X, y), X)
@@ -49,14 +48,12 @@ def test_linear_kernel_ignores_an_offset(Model, solver, form):
 
 @every_solver
 @every_model
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_rbf_ignores_a_timestamp_offset(Model, solver, form):
     model = Model(gamma=0.5, tol=1e-6, solver=solver)
     expected = scores(clone(model).fit(X, y), X)
     assert_allclose(scores(model.fit(form(X + 1e8), y), form(X + 1e8)), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_rbf_on_clusters_far_apart(form):
     rows = X + 1e8 * (np.arange(60) % 2)[:, None]
     model = SVC(gamma=0.5).fit(form(rows), y)
@@ -118,7 +115,6 @@ def test_zero_weights_leave_rows_out(Model, kernel):
 
 
 @every_model
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_scale_gamma_follows_the_weights(Model, form):
     rows, weight = X.copy(), np.arange(60) % 4
     rows[0] = 1e3
@@ -172,7 +168,6 @@ def test_one_class_with_nu_one():
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "linear"])
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_no_support_vectors_is_a_valid_model(form, kernel):
     model = SVR(kernel=kernel).fit(form(X), np.r_[np.zeros(59), 0.1])
     assert model.dual_coef_.shape == (1, 0)
@@ -348,7 +343,6 @@ def test_hard_margin(solver):
         SVC(C=np.inf, solver=solver).fit(np.r_[X, X[:1]], np.r_[y, 1 - y[0]])
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("kernel", ["rbf", "laplacian"])
 @pytest.mark.parametrize("far", [slice(1), slice(40)])
 def test_outliers_do_not_spoil_the_other_rows(kernel, form, far):
@@ -364,7 +358,7 @@ def test_a_far_row_on_the_right_side_leaves_the_linear_fit_alone():
     assert_allclose(model.coef_, SVC(kernel="linear", tol=1e-6).fit(X, y).coef_, atol=1e-4)
 
 
-def test_sparse_rows_with_an_offset_and_a_gamma_for_each_column():
+def test_sparse_rows_with_an_offset_and_a_gamma_for_each_column(kept_sparse):
     model = SVC(kernel=RBF(np.array([0.5, 0.5])), tol=1e-6).fit(sparse.csr_array(X + 1e8), y)
     expected = SVC(gamma=0.5, tol=1e-6).fit(X, y).decision_function(X)
     assert_allclose(model.decision_function(X + 1e8), expected, atol=1e-4)

@@ -45,10 +45,10 @@ def pretend(monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["gpu", "tpu"])
-def test_programs_are_sound_for_the_platform(pretend, device):
+def test_programs_are_sound_for_the_platform(pretend, kept_sparse, device):
     cases = [
         (SVC(C=30, gamma=0.5, multi_class="ovr"), X, np.digitize(signal, [-0.5, 0.5])),
-        (NuSVR(kernel="linear", C=0.3), X, signal),
+        (NuSVR(kernel="linear", C=0.3, solver="block"), X, signal),
         (SVC(gamma=0.5), sparse.csr_array(X), signal > 0),
     ]
     for model, rows, y in cases:

@@ -1,0 +1,205 @@
+"""Newton's method on w, for the linear kernel on many more rows than columns.
+
+Pair steps move support vectors to their bounds two at a time, though w settles nearly all at once.
+With a penalty on the distance from an anchor, the dual gives each variable from its own error: it
+crosses its box as the error changes by a `width`. What remains is a function of w and the offsets.
+Each stage minimises that, anchors β there and narrows the width. This is the proximal point method.
+"""
+
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from jaxsmo.arrays import Floats, Indices, Mask, Matrix
+from jaxsmo.gram.sources import Source
+from jaxsmo.gram.sparse import Densified
+from jaxsmo.qp import optimality
+from jaxsmo.qp.problem import DualProblem, make_feasible
+from jaxsmo.qp.solution import Solution, Status, conclude
+from jaxsmo.solvers import rounding
+from jaxsmo.solvers.piecewise import Ramps, line_search, minimise
+from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.track import AIM, lottery
+
+# Past this many columns, or with fewer variables for each, the Hessians cost more than pair steps.
+_WIDEST, _FEWEST_PER_COLUMN = 256, 16
+# The first w comes from a sample of this many variables for each column, and at least.
+_SAMPLED_PER_COLUMN, _SAMPLED = 32, 1024
+# Each stage has this share of the last one's width: narrower ones take more steps than they save.
+_NARROWING = 0.25
+# A stage ends at a step that moves the scores by this share of the width, until the gap is within
+# this multiple of `tol`. From there it is solved exactly.
+_ROUGH, _NEARLY_DONE = 0.1, 10
+# Rows are worked on if they are this many times the last change of the scores from moving.
+_REACH = 1.5
+# Passes over all rows, in all and for one stage, after which pair steps get the problem.
+_PASSES, _STAGE_PASSES = 60, 8
+# Values gathered at a time, so that they stay in the processor's cache.
+_CHUNK_VALUES = 1 << 15
+
+
+def suits(source: Source, problem: DualProblem, settings: Settings) -> bool:
+    """Whether Newton's method is the faster way to solve a problem too large for one block."""
+    if not (source.is_linear and isinstance(source.X, np.ndarray | Densified)):
+        return False
+    count, width = len(problem.sample), source.X.shape[1]
+    return bool(
+        settings.may_use_primal
+        and width <= min(_WIDEST, count / _FEWEST_PER_COLUMN)
+        and 8 * count * width * source.workers <= settings.cache_bytes
+        and np.isfinite(problem.upper - problem.lower).all()
+    )
+
+
+class _Design:
+    """The matrix A, with a variable's centred row and then its groups, without a copy of X."""
+
+    def __init__(self, source: Source, problem: DualProblem) -> None:
+        X: Matrix = source.X.matrix if isinstance(source.X, Densified) else source.X
+        self._sample, self._groups = problem.sample, problem.groups.astype(float)
+        if 2 * len(problem.sample) < source.count:
+            X, self._sample = X[problem.sample], np.arange(len(problem.sample))
+        self._X, self._dense = X, X if isinstance(X, np.ndarray) else Densified(X)
+        self._width = width = X.shape[1]
+        self._centre = np.zeros(width) if source.centre is None else source.centre
+        self.is_w = np.arange(width + len(problem.groups)) < width
+
+    def rows(self, variables: Indices) -> Floats:
+        A, width = np.empty((len(variables), len(self.is_w))), self._width
+        step = _CHUNK_VALUES // width if self._dense is self._X else len(A) + 1
+        for start in range(0, len(A), step):
+            rows = self._dense[self._sample[variables[start : start + step]]]
+            np.subtract(rows, self._centre, out=A[start : start + step, :width])
+        A[:, width:] = self._groups[:, variables].T
+        return A
+
+    def times(self, theta: Floats) -> Floats:
+        w, offsets = theta[: self._width], theta[self._width :]
+        return np.asarray((self._X @ w - self._centre @ w)[self._sample] + offsets @ self._groups)
+
+    def transposed_times(self, beta: Floats) -> Floats:
+        used = np.flatnonzero(beta)
+        if 16 * len(used) < len(beta):
+            return beta[used] @ self.rows(used)
+        sums = np.bincount(self._sample, beta, self._X.shape[0]) @ self._X
+        return np.concatenate([sums - self._centre * beta.sum(), self._groups @ beta])
+
+    def rounding_scale(self) -> Floats:
+        """Return each variable's; the centre counts, since it is subtracted after the products."""
+        X: Matrix = self._X
+        is_dense = self._dense is X
+        squares = np.einsum("nd,nd->n", X, X) if is_dense else X.power(2) @ np.ones(X.shape[1])
+        return np.asarray(np.sqrt(squares)[self._sample] + np.linalg.norm(self._centre))
+
+
+class _Stages:
+    """The state of one solve: θ, its errors less the offsets, and the present stage's `ramps`."""
+
+    def __init__(self, source: Source, problem: DualProblem) -> None:
+        self.problem, self.design, self.steps = problem, _Design(source, problem), 0
+        self.is_w, self._box = self.design.is_w, problem.upper - problem.lower
+        self._sums = np.zeros(len(self.is_w))
+        self._sums[~self.is_w] = problem.groups @ problem.start
+        self.width = float(problem.target.std() or 1) / 2
+        self.theta = self._from_sample()
+        self.errors = problem.target - self.design.times(self.theta)
+        self._summed, self._total = np.zeros(len(self._box)), np.zeros(len(self.is_w))
+        self._anchor(problem.lower + self._box / 2, self.width)
+        self.reach = _REACH * self.width
+        self._anchor(self.ramps.beta, self.width / 2)
+
+    def _anchor(self, beta: Floats, width: float) -> None:
+        stiffness, self.width = self._box / width, width
+        push = beta + stiffness * self.errors
+        self.ramps = Ramps(push, stiffness, self.problem.lower, self.problem.upper)
+        self._is_near: Mask = np.zeros(len(beta), bool)
+
+    def _minimise(
+        self, A: Floats, ramps: Ramps, theta: Floats, pull: Floats, enough: float
+    ) -> tuple[Floats, bool]:
+        theta, steps, is_done = minimise(A, ramps, theta, is_w=self.is_w, pull=pull, enough=enough)
+        self.steps += steps
+        return theta, is_done
+
+    def _from_sample(self) -> Floats:
+        """Solve roughly on a few variables, whose boxes are widened to stand for all."""
+        problem, count = self.problem, len(self._box)
+        wanted = min(max(_SAMPLED_PER_COLUMN * len(self.is_w), _SAMPLED), count)
+        some = np.sort(np.argpartition(lottery(problem.sample), wanted - 1)[:wanted])
+        lower, upper = (bound[some] * (count / wanted) for bound in (problem.lower, problem.upper))
+        A, theta, beta = self.design.rows(some), np.zeros(len(self.is_w)), np.zeros(wanted)
+        for width in (4 * self.width, self.width):
+            stiffness = (upper - lower) / width
+            at_zero = Ramps(beta + stiffness * problem.target[some], stiffness, lower, upper)
+            ramps = at_zero.moved(A @ theta)
+            theta, _ = self._minimise(A, ramps, theta, -self._sums, _ROUGH * width)
+            beta = at_zero.moved(A @ theta).beta
+        return theta
+
+    def advance(self, *, is_rough: bool) -> bool:
+        """Minimise on the rows near the margin, and go as far that way as all the rows allow.
+
+        Return whether that ended the stage.
+        """
+        ramps, theta, beta = self.ramps, self.theta, self.ramps.beta
+        self._total += self.design.transposed_times(beta - self._summed)
+        self._summed, pull = beta, self._total - self._sums
+        self._is_near |= np.abs(ramps.push - beta) <= self.reach * ramps.stiffness
+        self._is_near[np.abs(self.errors).argmin()] = True
+        near = np.flatnonzero(self._is_near)
+        A, enough = self.design.rows(near), is_rough * _ROUGH * self.width
+        goal, is_done = self._minimise(A, ramps.take(near), theta, pull - beta[near] @ A, enough)
+        direction = goal - theta
+        scores = self.design.times(direction)
+        derivative = direction @ (self.is_w * theta - pull)
+        length = line_search(ramps, scores, derivative, direction**2 @ self.is_w)
+        self.theta, self.ramps = theta + length * direction, ramps.moved(length * scores)
+        self.errors = self.errors - length * scores
+        if is_done and length > 0.7:
+            self.reach = max(_REACH * np.sqrt(scores @ scores / len(scores)), self.width)
+            return True
+        if length > 0.1:  # or else the goal is far off, and tells nothing about rows
+            self._is_near |= ramps.moved(scores).beta != beta
+        self.reach *= 2
+        return False
+
+    def narrow(self) -> None:
+        self._anchor(self.ramps.beta, _NARROWING * self.width)
+
+    def gap(self) -> float:
+        """Return the gap that β would have if w were exactly its sum of rows."""
+        ends = optimality.extremes(self.errors, optimality.freedom(self.problem, self.ramps.beta))
+        unit = optimality.gap_unit(self.problem, ends.middle + self.theta[~self.is_w])
+        return float(ends.gap / unit) if unit > 0 else np.inf
+
+    def solution(self, tol: float) -> Solution:
+        """Judge β from errors computed afresh."""
+        problem, design = self.problem, self.design
+        beta = make_feasible(problem, self.ramps.beta)
+        errors = problem.target - design.times(self.is_w * design.transposed_times(beta))
+        floor = rounding.gap_rounding(problem, design.rounding_scale(), beta)
+        return conclude(problem, beta, errors, tol=tol, rounding=floor, steps=self.steps)
+
+
+def solve(
+    source: Source, problem: DualProblem, settings: Settings, stop: threading.Event
+) -> Solution | None:
+    """Return a verified solution of a problem that `suits` this method, if one is found."""
+    gap, tol, failures = np.inf, settings.tol, 0
+    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+        stages = _Stages(source, problem)
+        for _ in range(_PASSES):
+            if stop.is_set() or settings.limit_reached(0) or failures == _STAGE_PASSES:
+                break
+            is_rough, failures = gap > _NEARLY_DONE * tol, failures + 1
+            if not stages.advance(is_rough=is_rough):
+                continue
+            gap = stages.gap()
+            settings.report(0, gap)
+            if not gap <= AIM * tol:
+                stages.narrow()
+                failures = 0
+            elif not is_rough and (end := stages.solution(tol)).status == Status.CONVERGED:
+                return end
+    return None

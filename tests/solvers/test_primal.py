@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import svm
+from sklearn.exceptions import ConvergenceWarning
+
+import jaxsmo
+from jaxsmo.solvers import primal
+from tests.truth import true_gap
+
+_r = np.random.default_rng(0)
+X = _r.normal(size=(3000, 6)) + 2
+signal = X[:, 0] - X[:, 1] + 0.5 * _r.normal(size=3000)
+weight = _r.uniform(0.2, 2, 3000) * (_r.random(3000) > 0.1)
+
+
+@pytest.fixture
+def ends(monkeypatch):
+    """What each call of Newton's method returned."""
+    found, solve = [], primal.solve
+    monkeypatch.setattr(primal, "solve", lambda *args: found.append(solve(*args)) or found[-1])
+    return found
+
+
+@pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
+def test_every_model_matches_libsvm(name, form, ends, request):
+    y = signal > 0 if "SVC" in name else signal
+    ours = getattr(jaxsmo, name)(kernel="linear", tol=1e-6).fit(form(X), y, sample_weight=weight)
+    kept = weight > 0
+    theirs = getattr(svm, name)(kernel="linear", tol=1e-6).fit(X[kept], y[kept], weight[kept])
+    assert len(ends) == ("kept_sparse" not in request.fixturenames) and None not in ends
+    assert ours.converged_ and true_gap(ours, X, y, weight) <= 1e-6
+    expected = theirs.coef_[0]
+    assert_allclose(ours.coef_ @ np.eye(6), [expected], atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("multi_class", ["ovo", "ovr"])
+def test_each_problem_of_a_batch_is_solved(multi_class, ends):
+    rows, y = np.tile(X, (2, 1)), np.tile(np.digitize(signal, [-1.2, -0.4, 0.4, 1.2]), 2)
+    model = jaxsmo.SVC(kernel="linear", C=30, multi_class=multi_class).fit(rows, y)
+    assert len(ends) == len(model.intercept_)
+    assert model.converged_ and true_gap(model, rows, y) <= 1e-3
+
+
+def test_pair_steps_take_over_where_an_offset_spoils_the_products(ends):
+    model = jaxsmo.SVC(kernel="linear").fit(X + 1e9, signal > 0)
+    assert ends == [None]
+    assert model.converged_ and true_gap(model, X + 1e9, signal > 0) <= 1e-3
+
+
+def test_the_block_solver_and_a_step_limit_use_pair_steps(ends):
+    jaxsmo.SVC(kernel="linear", solver="block").fit(X, signal > 0)
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        assert jaxsmo.SVC(kernel="linear", max_iter=7).fit(X, signal > 0).n_iter_ == 7
+    assert not ends
