@@ -19,6 +19,8 @@ from jaxsmo.solvers.device import Goal, Iterate, descend, step
 # only enough to spread the cost of the call; an accelerator takes what its memory suits.
 _CPU_VARIABLES, _ACCELERATOR_VALUES = 2048, 1 << 26
 _MOST_LANES = 1024
+# Full calls that repay compiling a vmapped program on a CPU.
+_CPU_CALLS = 4
 
 
 class Block(NamedTuple):
@@ -40,7 +42,7 @@ def lane_count(backend: Backend, size: int, waiting: int) -> int:
         return 1 if waiting == 1 else devices * min(lane_count(one, size, share), bucket(share, 1))
     if backend.is_cpu:
         lanes = max(_CPU_VARIABLES // size, 1) if size <= 512 else 1
-        return lanes if waiting >= lanes else 1
+        return lanes if waiting >= _CPU_CALLS * lanes else 1
     most = min(max(_ACCELERATOR_VALUES // size**2, 1), _MOST_LANES)
     return 1 if waiting == 1 else min(16, most) if waiting <= 32 else most
 
