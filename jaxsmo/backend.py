@@ -67,10 +67,18 @@ _SPARES: defaultdict[Any, list[Array]] = defaultdict(list)
 
 
 @functools.cache
-def _split(function: Callable[..., T], mesh: Mesh, is_split: tuple[bool, ...]) -> Callable[..., T]:
+def _split(
+    function: Callable[..., T], mesh: Mesh, is_split: tuple[bool, ...], **static: Any
+) -> Callable[..., T]:
     specs = tuple(_SPLIT if flag else _COPIED for flag in is_split)
     # Each device runs its own loops, for as long as its own share needs.
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False)
+    mapped = jax.shard_map(
+        functools.partial(function, **static),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=_SPLIT,
+        check_vma=False,
+    )
     return lambda *arguments: mapped(*arguments)
 
 
@@ -169,12 +177,12 @@ class Backend:
         return result
 
     def run_split(
-        self, function: Callable[..., T], is_split: tuple[bool, ...], *arguments: Any
+        self, function: Callable[..., T], is_split: tuple[bool, ...], *arguments: Any, **static: Any
     ) -> T:
         """Run `function` on every device, with its share of the first axis of marked arguments."""
         mesh = self.sharding.mesh
         assert isinstance(mesh, Mesh)
-        result: T = self.run(_split(function, mesh, is_split), *arguments)
+        result: T = self.run(_split(function, mesh, is_split, **static), *arguments)
         return result
 
     def run_into_spare(

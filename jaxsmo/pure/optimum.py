@@ -15,6 +15,7 @@ from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Status, conclude
 from jaxsmo.solvers.device import Goal, descend, step
+from jaxsmo.solvers.momentum import Position
 from jaxsmo.solvers.rounding import spread
 from jaxsmo.solvers.track import AIM
 
@@ -104,7 +105,7 @@ def solve(kernel: Kernel, X: Array, problem: DualProblem, tol: Array, max_steps:
         is_first = failures < 0
         allowed = jnp.minimum(_ROUND_STEPS * len(scale), max_steps - point.steps) * ~is_first
         advance = partial(step, row, diagonal, problem, goal)
-        beta, _, taken = descend(advance, point.beta, point.errors, allowed)
+        beta, _, taken = descend(advance, problem, Position(point.beta, point.errors), allowed)
         errors, spreads = _fresh_errors(row, scale, problem.target, beta)
         noise = _error_rounding(kernel, scale, diagonal, beta, problem.target - errors, spreads)
         # Only rows in the solution can set the gap.

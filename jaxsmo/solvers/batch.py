@@ -75,6 +75,9 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
 
 def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings) -> list[Job]:
     groups = by_size(dict(enumerate(problems)))
+    if sum(map(len, groups.values())) < len(problems) and not source.is_linear:
+        # The block driver's programs are needed anyway, and a few problems repay no others.
+        groups = {size: numbers for size, numbers in groups.items() if len(numbers) >= _MANY}
     jobs: list[Job] = []
     quiet = replace(settings, report=ignore_progress)
 

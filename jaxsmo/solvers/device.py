@@ -4,6 +4,7 @@ It runs under `jit` and `vmap`, and solves the inside of every block.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,10 @@ from jaxsmo.pairs import scores
 from jaxsmo.pairs.update import at, take_step
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
+from jaxsmo.solvers.momentum import Position, leap
+
+# Pair steps between leaps: shorter runs show the valley less clearly, and a leap costs a few steps.
+_RUN = 64
 
 
 class Iterate(NamedTuple):
@@ -70,14 +75,32 @@ def step(
 
 
 def descend(
-    advance: Callable[[Iterate], Iterate], beta: Array, errors: Array, max_steps: AnyArray
+    advance: Callable[[Iterate], Iterate],
+    problem: DualProblem,
+    start: Position,
+    max_steps: AnyArray,
+    *,
+    may_leap: bool = True,
 ) -> Iterate:
-    """Repeat `advance`, a `step` or a vmapped one, from a feasible `beta` until the end."""
-    start = Iterate(beta, errors, jnp.zeros(beta.shape[:-1], jnp.int32))
+    """Repeat `advance`, a `step` or a vmapped one, from a feasible `start` until the end.
 
-    def is_running(state: Iterate) -> Array:
+    Leaps halve the steps of a hard problem, and double the time to compile.
+    """
+
+    def is_running(state: Iterate, limit: AnyArray = max_steps) -> Array:
         most = jnp.max(state.steps)
-        return jnp.logical_and(most >= 0, most < max_steps)
+        return jnp.logical_and(most >= 0, most < limit)
 
-    end = lax.while_loop(is_running, advance, start)
+    def run_and_leap(carried: tuple[Iterate, Position]) -> tuple[Iterate, Position]:
+        state, past = carried
+        limit = jnp.minimum(jnp.max(state.steps) + _RUN, max_steps)
+        *now, steps = lax.while_loop(partial(is_running, limit=limit), advance, state)
+        beyond, past = leap(problem, past, Position(*state[:2]), Position(*now), steps >= 0)
+        return Iterate(*beyond, steps), past
+
+    first = Iterate(*start, jnp.zeros(start.beta.shape[:-1], jnp.int32))
+    if may_leap:
+        end, _ = lax.while_loop(lambda both: is_running(both[0]), run_and_leap, (first, start))
+    else:
+        end = lax.while_loop(is_running, advance, first)
     return end._replace(steps=jnp.maximum(end.steps, ~end.steps))

@@ -6,7 +6,7 @@ out are then checked, and any that belong in the solution join the next attempt.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from jaxsmo.gram.sources import Source
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.solvers import newton
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.whole import WHOLE_SIZES
 
@@ -31,11 +30,6 @@ _SEED, _SEEDED = 256, range(513, 4097)
 _ATTEMPTS = 6
 # Steps for each variable after which a second attempt would cost more than parts save.
 _CRAWLING_STEPS = 30
-# Above a rung that took this many steps, a missing row would waste much work. So the first
-# attempts stop at these gaps, each followed by an exact solve on the free variables.
-_HARD_STEPS, _ROUGH_GAPS = 1000, (0.1, 0.02)
-# With more free variables than this, that solve costs more than the steps that it saves.
-_MOST_POLISHED = 96
 # A fast product is trusted to within this many epsilons of the sum of its terms' sizes.
 _SAFETY = 4.0
 
@@ -68,7 +62,7 @@ class _Climber:
 
     def __init__(self, problem: DualProblem, rung: Rung, below: "_Climber | None") -> None:
         self.problem, self.rung, self.steps = problem, rung, 0
-        self.is_done = self.is_hard = False
+        self.is_done = False
         self.solution: Solution  # the latest, which at first is the one below
         self.errors: Floats | None = None  # (m,) under `solution`, in the fast precision
         self.pending: Product | None = None  # what would give the errors, if they are wanted
@@ -79,7 +73,7 @@ class _Climber:
     def _follow(self, below: "_Climber") -> None:
         problem, last, beta = self.problem, below.problem, below.solution.beta
         vectors = int(np.count_nonzero(beta))
-        self.solution, self.is_hard = below.solution, below.steps > max(_HARD_STEPS, 4 * vectors)
+        self.solution = below.solution
         is_above = self.rung.height != below.rung.height  # or else beside it, in another fold
         self.errors = below.errors if is_above else None
         ratio = self.rung.height / below.rung.height
@@ -191,22 +185,19 @@ class Ladders:
         self._find_errors(climbers)
         for attempt in range(_ATTEMPTS + 1):
             waiting = [climber for climber in climbers if not climber.is_done]
-            by_gap = defaultdict(list)
+            if not waiting:
+                break
             for climber in waiting:
                 if attempt == _ATTEMPTS:
                     climber.errors = None
                 climber.choose_part(may_seed=attempt == 0 and not self._is_cold)
-                climber.is_hard &= climber.part is not None and attempt < len(_ROUGH_GAPS)
-                by_gap[_ROUGH_GAPS[attempt] if climber.is_hard else 0.0].append(climber)
-            for gap, team in by_gap.items():
-                parts = [c.problem if c.part is None else c.problem.take(c.part) for c in team]
-                settings = replace(self.settings, tol=max(self.settings.tol, gap))
-                for climber, end in zip(team, self.engine(parts, settings), strict=True):
-                    climber.accept(end)
+            parts = [c.problem if c.part is None else c.problem.take(c.part) for c in waiting]
+            for climber, end in zip(waiting, self.engine(parts, self.settings), strict=True):
+                climber.accept(end)
             self._find_errors(waiting)
             for climber in waiting:
                 if not climber.is_done:
-                    (self._polish if climber.is_hard else self._check)(climber)
+                    self._check(climber)
         for climber in climbers:
             climber.rung.solutions.append(climber.solution)
 
@@ -215,10 +206,6 @@ class Ladders:
         found = self.source.fast.times_each(list(products.values()))
         for climber, values in zip(products, found, strict=True):
             climber.errors, climber.pending = climber.problem.target - values, None
-
-    def _exact_errors(self, problem: DualProblem, variables: Indices) -> Floats:
-        values = self.source.expand(problem.sample[variables], problem.sample, problem.start)
-        return np.asarray(problem.target[variables] - values)
 
     def _check(self, climber: _Climber) -> None:
         """Accept a part's verified solution if every variable outside is held at zero.
@@ -239,14 +226,7 @@ class Ladders:
         pressure = climber.pressure(errors)
         doubtful = np.flatnonzero(is_outside & ~(pressure < -rounding * scale))
         if len(doubtful) and not (pressure > rounding * scale)[doubtful].any():
-            errors[doubtful] = self._exact_errors(problem, doubtful)
+            values = self.source.expand(problem.sample[doubtful], problem.sample, problem.start)
+            errors[doubtful] = problem.target[doubtful] - values
             pressure = climber.pressure(errors)
         climber.is_done = bool((pressure[doubtful] <= 0).all())
-
-    def _polish(self, climber: _Climber) -> None:
-        problem = climber.problem
-        free = np.flatnonzero(optimality.is_free(problem, problem.start))
-        if 0 < len(free) <= _MOST_POLISHED:
-            part, errors = problem.take(free), self._exact_errors(problem, free)
-            K = self.source.exact.columns(part.sample, part.sample)
-            problem.start[free] = newton.polish(K, part, part.start, errors)[0]

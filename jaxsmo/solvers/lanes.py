@@ -14,6 +14,7 @@ from jaxsmo.gram.base import Gram
 from jaxsmo.pairs.update import at
 from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.solvers.device import Goal, Iterate, descend, step
+from jaxsmo.solvers.momentum import Position
 
 # Variables across the lanes of one call. A vmapped loop waits for its slowest lane, so a CPU takes
 # only enough to spread the cost of the call; an accelerator takes what its memory suits.
@@ -32,6 +33,7 @@ class Block(NamedTuple):
     floor: float
     max_steps: int
     wants_matrix: bool = False
+    may_leap: bool = True
 
 
 def lane_count(backend: Backend, size: int, waiting: int) -> int:
@@ -57,7 +59,13 @@ def _step_lane(
 
 
 def _solve_lanes(
-    K: Array, problem: DualProblem, errors: Array | None, goals: Array, max_steps: Array
+    K: Array,
+    problem: DualProblem,
+    errors: Array | None,
+    goals: Array,
+    max_steps: Array,
+    *,
+    may_leap: bool,
 ) -> Iterate:
     """Return where each lane ends; in place of its errors, their change computed afresh.
 
@@ -71,14 +79,18 @@ def _solve_lanes(
     first_rows = jnp.arange(lanes, dtype=jnp.int32) % len(K) * size
     diagonals = jnp.broadcast_to(K[:, jnp.arange(size), jnp.arange(size)], (lanes, size))
     fixed = (first_rows, diagonals, problem, goals)
-    first_errors = problem.target + effect(problem.start) if errors is None else errors
+    start = Position(
+        problem.start, problem.target + effect(problem.start) if errors is None else errors
+    )
     advance = partial(_step_lane, K.reshape(-1, size))
     if lanes == 1:  # unbatched reads are plain slices, which fuse better
-        advance = partial(advance, *jax.tree.map(lambda field: field[0], fixed))
-        end = descend(advance, problem.start[0], first_errors[0], max_steps)
+        fixed, start = jax.tree.map(lambda field: field[0], (fixed, start))
+        end = descend(partial(advance, *fixed), fixed[2], start, max_steps, may_leap=may_leap)
         end = Iterate(*(field[None] for field in end))
     else:
-        end = descend(partial(jax.vmap(advance), *fixed), problem.start, first_errors, max_steps)
+        end = descend(
+            partial(jax.vmap(advance), *fixed), problem, start, max_steps, may_leap=may_leap
+        )
     return end._replace(errors=effect(end.beta if errors is None else end.beta - problem.start))
 
 
@@ -108,10 +120,12 @@ def solve_blocks(
             errors[lane, : len(block.errors)] = block.errors
     max_steps = np.int32(min(block.max_steps for block in blocks))
     start = None if is_whole else errors.astype(K.dtype)
-    arguments = K, batch, start, goals, max_steps
+    arguments, may_leap = (K, batch, start, goals, max_steps), any(b.may_leap for b in blocks)
     if backend.is_split and lanes > 1:
-        end = backend.run_split(_solve_lanes, (len(K) > 1, True, True, True, False), *arguments)
+        end = backend.run_split(
+            _solve_lanes, (len(K) > 1, True, True, True, False), *arguments, may_leap=may_leap
+        )
     else:
-        end = backend.run(_solve_lanes, *arguments)
+        end = backend.run(_solve_lanes, *arguments, may_leap=may_leap)
     beta, effect, steps = (np.asarray(field) for field in end)
     return batch, Iterate(beta, errors + effect, steps)

@@ -26,6 +26,7 @@ from jaxsmo.qp.solution import Solution, Status, conclude
 from jaxsmo.solvers import rounding
 from jaxsmo.solvers.crawl import BLOCK_STEPS
 from jaxsmo.solvers.device import Goal, descend, step
+from jaxsmo.solvers.momentum import Position
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import AIM
 from jaxsmo.solvers.whole import by_size
@@ -86,7 +87,7 @@ def _solve_one(shared: _Shared, lane: Lane) -> tuple[Solution, Array]:
     K = kernel(own, own)
     advance = partial(step, partial(at, K), K.diagonal(), problem, Goal(AIM * tol, 0.0))
     errors = problem.target - (K * problem.start).sum(1)
-    beta, _, steps = descend(advance, problem.start, errors, limit)
+    beta, _, steps = descend(advance, problem, Position(problem.start, errors), limit)
     floor = rounding.gap_rounding(problem, scale[problem.sample], beta)
     errors = problem.target - (K * beta).sum(1)
     solution = conclude(problem, beta, errors, tol=tol, rounding=floor, steps=steps)

@@ -192,7 +192,7 @@ class Track:
         floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
         limit = crawl.step_limit(size, int(optimality.is_free(part, part.start).sum()))
         allowed = int(min(limit, self.settings.max_steps - self.steps))
-        block = Block(part, errors, 0.0, floor, allowed, wants_matrix=crawl.is_crawling)
+        block = Block(part, errors, 0.0, floor, allowed, crawl.is_crawling, crawl.is_slow)
         solved: Solved = yield Request(block, self.is_exact)
         self.steps += solved.steps
         beta, new_errors = solved.beta, solved.errors

@@ -14,7 +14,7 @@ from jaxsmo.solvers.lanes import Block, kernel_blocks, lane_count, solve_blocks
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import AIM
 
-WHOLE_SIZES = (64, 256, 512, 768, 1024, 1280, 1536)
+WHOLE_SIZES = (64, 256, 384, 512, 768, 1024, 1280, 1536)
 
 
 def by_size(problems: dict[int, DualProblem]) -> dict[int, list[int]]:

@@ -38,8 +38,8 @@ def devices():
                 rows[shard.device.id] += int(((picks >= span.start) & (picks < span.stop)).sum())
             yield places, picks, operand
 
-    def count_lanes(self, function, *arguments):
-        result = run_split(self, function, *arguments)
+    def count_lanes(self, function, *arguments, **static):
+        result = run_split(self, function, *arguments, **static)
         for shard in result.steps.addressable_shards if hasattr(result, "steps") else ():
             lanes[shard.device.id] += int(np.count_nonzero(np.asarray(shard.data)))
         return result
