@@ -219,10 +219,11 @@ class Backend:
         return moved
 
     def memory(self) -> int:
-        """Return the device's total memory in bytes; a container's or process's limit counts."""
+        """Return the devices' total memory in bytes; a container's or process's limit counts."""
         if self.is_cpu:
             return host_memory()
-        return int((self.device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY))
+        each = (self.device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
+        return int(each) * len(self.devices)
 
     def cache_bytes(self, megabytes: float | None = None) -> int:
         """Return the budget for stored kernel values."""

@@ -131,7 +131,8 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         inputs.check_parameters(self)
         settings = self._settings()
-        X = inputs.check_rows(self, X, reset=True, may_stay=True)
+        backend = Backend.named(self.device, self.n_devices)
+        X = inputs.check_rows(self, X, reset=True, stays_on=backend)
         weight = inputs.check_weights(sample_weight, row_count(X))
         task = self._pose(y, weight)
         if self.warm_start and self.__sklearn_is_fitted__():
@@ -168,7 +169,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             tol=float(self.tol),
             max_steps=math.inf if self.max_iter == -1 else self.max_iter,
             deadline=time.monotonic() + (self.max_time or math.inf),
-            cache_bytes=Backend.named(self.device).cache_bytes(self.cache_size),
+            cache_bytes=Backend.named(self.device, self.n_devices).cache_bytes(self.cache_size),
             shrinking=self.shrinking,
             may_use_primal=self.solver == "auto" and self.max_iter == -1,
         )
@@ -316,6 +317,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             return finish(X.scores)
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        X = inputs.check_rows(self, X, reset=False)
+        backend, is_dense = Backend.available(self.device), not is_sparse(self._expansion.vectors)
+        X = inputs.check_rows(self, X, reset=False, stays_on=backend if is_dense else None)
         inputs.check_domain(self._expansion.kernel, X)
-        return self._expansion.apply(X, Backend.available(self.device), finish, clearance)
+        return self._expansion.apply(X, backend, finish, clearance)

@@ -135,11 +135,10 @@ def has_kernel_object(model: Any) -> bool:
     return isinstance(kernel, kernels.Kernel) or not (callable(kernel) or kernel == "precomputed")
 
 
-def _left_on_device(model: Any, X: Any) -> Any:
-    """Wrap a sound JAX array that is on the model's accelerator; return anything else as it is."""
+def _left_on_device(model: Any, X: Any, backend: Backend) -> Any:
+    """Wrap a sound JAX array that is on this accelerator; return anything else as it is."""
     if not (isinstance(X, jax.Array) and X.ndim == 2 and X.size and has_kernel_object(model)):
         return X
-    backend = Backend.named(model.device, model.n_devices)
     if backend.is_cpu or backend.is_split or X.devices() != {backend.device} or X.dtype.kind != "f":
         return X
     return DeviceMatrix(X, backend) if backend.run(_is_finite, X) else X
@@ -149,15 +148,14 @@ def _is_finite(X: jax.Array) -> jax.Array:
     return jax.numpy.isfinite(X).all()
 
 
-def check_rows(model: Any, X: Any, *, reset: bool, may_stay: bool = False) -> Any:
+def check_rows(model: Any, X: Any, *, reset: bool, stays_on: Backend | None = None) -> Any:
     """Return X as float64 rows or canonical CSR. A callable kernel may take any objects.
 
-    With `may_stay`, rows on the model's accelerator are left there.
+    Rows that are on the accelerator `stays_on` are left there.
     """
-    X = _left_on_device(model, X) if may_stay else X
+    X = X if stays_on is None else _left_on_device(model, X, stays_on)
     if isinstance(X, RemoteMatrix):
-        vars(model).pop("feature_names_in_", None)
-        model.n_features_in_ = X.shape[1]
+        validate_data(model, X, reset=reset, skip_check_array=True)  # the number of columns
         return X
     kernel = model.kernel
     is_function = callable(kernel) and not isinstance(kernel, kernels.Kernel)

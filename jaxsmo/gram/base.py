@@ -12,6 +12,7 @@ from jaxsmo.backend import Backend
 VALUE_COST = 0.2  # one kernel formula and its share of a sum
 COLUMN_COST = 0.0043  # one multiply-add inside a matrix product
 CALL_COST = 60e3  # one round trip to the device
+READ_COST, GATHER_COST = 0.1, 1.3  # one stored value: along a column, and from scattered places
 # A value above which storing it, in memory that is new to the process, pays.
 WORTH_CACHING = 1.9
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, padded
-from jaxsmo.gram.base import Gram, Product, block_shape, union
+from jaxsmo.gram.base import GATHER_COST, READ_COST, Gram, Product, block_shape, union
 from jaxsmo.pairs.update import at
 
 # Columns are stored in pages of this many values, so that no program's shape depends on n.
@@ -16,8 +16,6 @@ _CALL_COLUMNS, _STRIDE = 4096, 4
 _STRIP = 512
 # Of the columns that enter a block, this share never moves and so is not needed for the update.
 _WASTED_SHARE = 0.2
-# Nanoseconds to read one stored value: along a column, and from scattered places.
-READ_COST, GATHER_COST = 0.1, 1.3
 
 
 def _sum_pages(store: Array, pages: Array, weights: Array, count: Array) -> Array:

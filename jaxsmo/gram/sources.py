@@ -189,12 +189,12 @@ class Source:
 
     @property
     def can_cache(self) -> bool:
-        # An accelerator recomputes a value faster than the host could send it.
+        """Whether programs read values that are stored on the host in place."""
         return self.backend.is_cpu and self.is_local and not self.backend.is_split
 
     @property
     def is_dear(self) -> bool:
-        """Whether the block driver caches the values."""
+        """Whether the block driver caches the values on the host."""
         return self.can_cache and self.fast.cost > WORTH_CACHING and not self.is_linear
 
     @property

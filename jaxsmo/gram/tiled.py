@@ -28,7 +28,8 @@ FEW = 8
 _FEW_ROWS = 128
 
 
-def _values(kernel: Kernel, left: Any, right: Any) -> Array:
+def tile_values(kernel: Kernel, left: Any, right: Any) -> Array:
+    """Return the (r, c) kernel values between a row operand and a column operand."""
     if isinstance(left, SparseOperand):
         return kernel.from_dots(sparse_dots(left, right), left.squares[:, None], right.squares)
     return dense_values(kernel, left, right)
@@ -36,7 +37,7 @@ def _values(kernel: Kernel, left: Any, right: Any) -> Array:
 
 def _transposed_values(kernel: Kernel, left: Any, right: Any) -> Array:
     if isinstance(left, SparseOperand):
-        return _values(kernel, left, right).T
+        return tile_values(kernel, left, right).T
     return dense_values(kernel, right, left)
 
 
@@ -47,7 +48,7 @@ def add_product(values: Array, weights: Array, total: Array) -> Array:
 
 
 def _add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Array) -> Array:
-    return add_product(_values(kernel, left, right), weights, total)
+    return add_product(tile_values(kernel, left, right), weights, total)
 
 
 def _lane_blocks(kernel: Kernel, lanes: Array) -> Array:
@@ -113,7 +114,7 @@ class TiledGram(Gram):
                 for part, size in parts[start : start + self.right.panel]
             ]
 
-    def _row_tiles(self, rows: Indices) -> Iterator[tuple[Places, Places, Any]]:
+    def row_tiles(self, rows: Indices) -> Iterator[tuple[Places, Places, Any]]:
         """Yield tiles: which of `rows` each holds, where in it they stand, and its operand."""
         is_few = len(rows) <= _FEW_ROWS
         if isinstance(self.left, ShardedRows) and self.left.shards is not None and not is_few:
@@ -126,7 +127,7 @@ class TiledGram(Gram):
         calls = (
             (items, places, picks, self.backend.run(_transposed_values, self.kernel, left, right))
             for panel in panels
-            for places, picks, left in self._row_tiles(rows)
+            for places, picks, left in self.row_tiles(rows)
             for items, _, right in panel
         )
         for items, places, picks, values in _one_ahead(calls):
@@ -155,7 +156,7 @@ class TiledGram(Gram):
                 (right, padded_weights(weights[part], size, self.dtype))
                 for part, size, right in panel
             ]
-            for places, picks, left in self._row_tiles(rows):
+            for places, picks, left in self.row_tiles(rows):
                 total: AnyArray = np.zeros((_height(left), *terms[0][1].shape[1:]), self.dtype)
                 for right, tile_weights in terms:
                     total = self.backend.run(

@@ -11,6 +11,7 @@ from scipy import sparse
 from jaxsmo.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sources import AnyKernel, Source
 from jaxsmo.gram.sparse import in_faster_form
 from jaxsmo.gram.tiled import FEW, TiledGram
@@ -34,6 +35,10 @@ class Term(NamedTuple):
     vectors: Indices  # (c,)
     outputs: Indices  # (p,)
     weights: Floats  # (c, p)
+
+
+def _piece(X: Any, start: int, stop: int) -> Any:
+    return X.subset(np.arange(start, stop)) if isinstance(X, RemoteMatrix) else X[start:stop]
 
 
 @dataclass
@@ -108,7 +113,8 @@ class Expansion:
         count, vectors = row_count(X), row_count(self.vectors)
         if not vectors:
             return np.tile(self.intercept, (count, 1))
-        if self._has_coef:
+        is_remote = isinstance(X, RemoteMatrix)
+        if self._has_coef and not is_remote:
             product = X @ self.coef.T
             return np.asarray(
                 (product.toarray() if is_sparse(product) else product) + self.intercept
@@ -119,7 +125,7 @@ class Expansion:
             values = gram.columns(np.arange(count), np.arange(vectors))
             return np.asarray((self.weights @ values.T).T + self.intercept)
         gram = source.gram(np.float64, X)
-        if isinstance(gram, TiledGram) and len(self.terms) > 1:
+        if isinstance(gram, TiledGram) and (len(self.terms) > 1 or is_remote):
             gram.left.keep()
         return self._sum(gram, count)
 
@@ -164,7 +170,7 @@ class Expansion:
         step = bucket(max(_CHUNK_VALUES // per_row, 1), 1)
         pieces = []
         for start in range(0, count, step):
-            rows = X[start : start + step] if count > step else X
+            rows = _piece(X, start, min(start + step, count)) if count > step else X
             if clearance is None:
                 scores = self._exact(rows, backend)
             else:

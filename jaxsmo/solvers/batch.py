@@ -8,10 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from jaxsmo.arrays import Indices
-from jaxsmo.gram.base import Gram, union
-from jaxsmo.gram.cache import GATHER_COST, CachedGram
+from jaxsmo.arrays import Indices, is_sparse
+from jaxsmo.gram.base import GATHER_COST, WORTH_CACHING, Gram, union
+from jaxsmo.gram.cache import CachedGram
+from jaxsmo.gram.paged import PagedGram
 from jaxsmo.gram.sources import Source
+from jaxsmo.gram.tiled import TiledGram
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import primal, swarm
@@ -146,17 +148,20 @@ def _track_jobs(
     rows = union([problem.sample for problem in problems.values()])
     workers = min(source.workers, len(numbers))
     teams = max(workers, -(-variables * workers // _TEAM_VARIABLES))
-    shared, is_frugal = None, source.is_dear and fast.cost > _WORTH_FRUGALITY
+    shared: Gram | None = None
+    is_frugal = source.is_dear and fast.cost > _WORTH_FRUGALITY
     if source.is_dear:
-        shared = CachedGram(fast, rows, settings.cache_bytes)
-        if shared.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
-            shared.fill()
+        shared = cache = CachedGram(fast, rows, settings.cache_bytes)
+        if cache.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
+            cache.fill()
             is_frugal = False
         elif variables > len(numbers) * len(rows) / 2:
             # A cache that threads filled as they pleased would make the rounding depend on timing.
             workers, teams = 1, -(-variables // _TEAM_VARIABLES)
         else:  # problems over different rows have few values in common
             shared, teams = None, len(numbers)
+    elif type(fast) is TiledGram and fast.cost > WORTH_CACHING and not is_sparse(source.X):
+        shared = PagedGram(fast, rows, settings.cache_bytes)  # on an accelerator, or split
 
     def track(number: int) -> Track:
         problem, steps = problems[number], 0

@@ -1,6 +1,7 @@
 """The programs that test_scale.py runs in processes of their own. Each prints one JSON line."""
 
 import collections
+import itertools
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ from sklearn.base import clone
 
 from jaxsmo import SVC, SVR, fit_across_hosts
 from jaxsmo.backend import Backend
+from jaxsmo.gram.paged import PagedGram
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.solvers.settings import Settings
 from tests.truth import true_gap
@@ -21,7 +23,7 @@ signal = X[:, 0] * X[:, 1] + 0.3 * generator.normal(size=len(X))
 classes = np.digitize(signal, np.quantile(signal, np.arange(1, 8) / 8))
 
 
-def compared(model, y, weight=None):
+def compared(model, y, weight=None, X=X):
     single = clone(model).set_params(n_devices=1).fit(X, y, sample_weight=weight)
     model.gamma = getattr(model.kernel_, "gamma", 1.0)
     return [model.objective_.sum(), single.objective_.sum(), true_gap(model, X, y, weight)]
@@ -47,12 +49,20 @@ def devices():
     ShardedRows.lay_out, Backend.run_split = count_rows, count_lanes
     cases = [
         (SVC(n_devices=-1), signal > 0),
-        (SVR(kernel="linear", n_devices=4), signal),
+        (SVR(kernel="linear", solver="block", n_devices=4), signal),
         (SVC(n_devices=4), classes),
         (SVC(multi_class="ovr", n_devices=4), classes // 2),
     ]
     fits = [compared(model.fit(X, y), y) for model, y in cases]
-    return {"fits": fits, "rows": list(rows.values()), "lanes": list(lanes.values())}
+    caches, build, held = [], PagedGram.__init__, collections.Counter()
+    PagedGram.__init__ = lambda self, *args: caches.append(self) or build(self, *args)
+    wide = np.hstack([X, 0.1 * generator.normal(size=(len(X), 450))])
+    fits.append(compared(SVC(n_devices=4).fit(wide, signal > 0), signal > 0, X=wide))
+    for values in itertools.chain(*caches[0].pages):
+        held.update({shard.device.id: shard.data.size for shard in values.addressable_shards})
+    assert not values.is_fully_replicated
+    shares = {"rows": rows, "lanes": lanes, "cache": held}
+    return {"fits": fits} | {name: list(share.values()) for name, share in shares.items()}
 
 
 def hosts(address, process):

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from jaxsmo import SVC, NuSVR
 from jaxsmo.backend import Backend
+from jaxsmo.gram.paged import PagedGram
 from jaxsmo.gram.remote import DeviceMatrix
 from tests.truth import true_gap
 
@@ -64,6 +65,28 @@ def test_programs_are_sound_for_the_platform(pretend, kept_sparse, device):
         assert device == "gpu" or not re.search(r"[x<]f64", text), name
 
 
+@pytest.mark.parametrize("megabytes", [0.001, 20, None])
+def test_wide_rows_are_cached_on_the_accelerator_within_the_budget(pretend, monkeypatch, megabytes):
+    caches, build = [], PagedGram.__init__
+    monkeypatch.setattr(PagedGram, "__init__", lambda s, *args: caches.append(s) or build(s, *args))
+    monkeypatch.setattr(Backend, "memory", lambda self: 1 << 30)
+    rows = np.random.default_rng(1).normal(size=(2400, 450))
+    y = np.digitize(rows[:, 0], [-0.5, 0.5])
+    model = SVC(gamma=1e-3, multi_class="ovr", device="gpu", cache_size=megabytes).fit(rows, y)
+    assert model.converged_ and true_gap(model, rows, y) <= 1e-3
+    held = sum(values.nbytes for page in caches[0].pages for values in page) / 2**20
+    assert held <= (megabytes or 256) and (held > 0) == (megabytes != 0.001)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_prediction_in_pieces_on_the_accelerator(pretend, monkeypatch, kernel):
+    monkeypatch.setattr("jaxsmo.models.expansion._CHUNK_VALUES", 3000)
+    monkeypatch.setattr("jaxsmo.models.expansion._WORTH_FLOAT32", 0)
+    model = SVC(kernel=kernel).fit(X[:200], np.digitize(X[:200, 0], [-0.5, 0.5]))
+    expected, rows = model.predict(X), jnp.asarray(X, jnp.float32)
+    np.testing.assert_array_equal(model.set_params(device="gpu").predict(rows), expected)
+
+
 def test_an_array_on_the_accelerator_is_used_in_place(pretend, monkeypatch):
     fetched, fetch = [], DeviceMatrix.fetch
     monkeypatch.setattr(
@@ -74,6 +97,12 @@ def test_an_array_on_the_accelerator_is_used_in_place(pretend, monkeypatch):
     expected = SVC().fit(X, y, sample_weight=weight)
     assert fetched and max(map(len, fetched)) < len(X) / 2
     np.testing.assert_allclose(model.decision_function(X), expected.decision_function(X), atol=5e-3)
+    fetched.clear()
+    scores = model.decision_function(jnp.asarray(X, jnp.float32))
+    np.testing.assert_allclose(scores, model.decision_function(X), atol=1e-12)
+    assert not fetched
+    with pytest.raises(ValueError, match="X has 2 features"):
+        model.predict(jnp.asarray(X[:, :2], jnp.float32))
     with pytest.raises(ValueError, match="X contains NaN"):
         SVC(device="gpu").fit(jnp.asarray(X).at[0, 0].set(jnp.nan), y)
 

@@ -50,7 +50,7 @@ def test_four_devices_give_the_one_device_optimum_and_share_the_values():
     )
     for split, single, gap in result["fits"]:
         assert split == pytest.approx(single, rel=1e-5) and gap <= 1e-3
-    for work in (result["rows"], result["lanes"]):
+    for work in (result["rows"], result["lanes"], result["cache"]):
         assert len(work) == 4 and max(work) < 0.3 * sum(work)
 
 
