@@ -46,9 +46,7 @@ class PagedGram(Gram):
         """Return the product for every row number up to the last."""
         spread = np.zeros((len(self.pages), _PAGE, *weights.shape[1:]))
         spread[np.divmod(slots, _PAGE)] = weights
-        terms = [
-            (self.pages[k], padded_weights(spread[k], _PAGE, self.dtype)) for k in pages
-        ]
+        terms = [(self.pages[k], padded_weights(spread[k], _PAGE, self.dtype)) for k in pages]
         totals = []
         for number, (*_, left) in enumerate(self._tiles):
             total: AnyArray = np.zeros((len(left), *terms[0][1].shape[1:]), self.dtype)

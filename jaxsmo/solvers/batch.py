@@ -18,6 +18,7 @@ from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import primal, swarm
 from jaxsmo.solvers.block import run_tracks
+from jaxsmo.solvers.choice import BLOCK_SIZES
 from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.track import Track
@@ -38,8 +39,9 @@ _CALLS_PER_JOB = 4
 
 # Numbers of some problems, and the work that solves them or gives some up.
 Job = tuple[list[int], Callable[[], Sequence[Solution | None]]]
+Attempt = Callable[[list[DualProblem], Settings], Sequence[Solution | None]]
 # Solves problems of at most a given size.
-Solver = Callable[[list[DualProblem], int, Settings], list[Solution]]
+Solver = Callable[[int, list[DualProblem], Settings], list[Solution]]
 
 
 def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solution]:
@@ -63,6 +65,27 @@ def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solu
     }
 
 
+def _job(
+    numbers: list[int], attempt: Attempt, problems: dict[int, DualProblem], settings: Settings
+) -> Job:
+    """Return a job that counts and notes its problems only when it is over."""
+
+    def work() -> Sequence[Solution | None]:
+        quiet = replace(
+            settings, report=lambda _, gap: settings.report(0, gap), note=ignore_progress
+        )
+        ends = attempt([problems[number] for number in numbers], quiet)
+        done = []
+        for number, end in zip(numbers, ends, strict=True):
+            if end is not None:
+                settings.note(number, end.beta)
+                done += [float(end.gap)] if end.status == Status.CONVERGED else []
+        settings.report(len(done), max(done, default=np.inf))
+        return ends
+
+    return numbers, work
+
+
 def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Settings) -> Gram:
     """Return the exact matrix, stored whole if that beats computing so many `values` from it."""
     gram = source.exact
@@ -75,25 +98,16 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
     return gram
 
 
-def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings) -> list[Job]:
-    groups = by_size(dict(enumerate(problems)))
+def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
+    groups = by_size(problems)
     if sum(map(len, groups.values())) < len(problems) and not source.is_linear:
-        # The block driver's programs are needed anyway, and a few problems repay no others.
-        groups = {size: numbers for size, numbers in groups.items() if len(numbers) >= _MANY}
+        # The block driver's programs are needed anyway, and a few tiny problems repay no others.
+        groups = {q: ns for q, ns in groups.items() if len(ns) >= _MANY or q > BLOCK_SIZES[0]}
     jobs: list[Job] = []
-    quiet = replace(settings, report=ignore_progress)
-
-    def work(solver: Solver, numbers: list[int], size: int) -> list[Solution]:
-        solutions = solver([problems[number] for number in numbers], size, quiet)
-        for number, solution in zip(numbers, solutions, strict=True):
-            settings.note(number, solution.beta)
-        done = [float(end.gap) for end in solutions if end.status == Status.CONVERGED]
-        settings.report(len(done), max(done, default=np.inf))
-        return solutions
 
     def add(solver: Solver, numbers: list[int], size: int, step: int) -> None:
         teams = (numbers[start : start + step] for start in range(0, len(numbers), step))
-        jobs.extend((team, partial(work, solver, team, size)) for team in teams)
+        jobs.extend(_job(team, partial(solver, size), problems, settings) for team in teams)
 
     def rows_of(numbers: list[int]) -> Indices:
         return union([problems[number].sample for number in numbers])
@@ -101,7 +115,7 @@ def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings)
     # Problems over different rows have no matrix to share, so each builds its own where it runs.
     apart = [size for size, ns in groups.items() if len(ns) >= _MANY and len(rows_of(ns)) > size]
     if apart and source.can_cache and swarm.can_serve(source):
-        solver = swarm.Swarm(source).solve_sized
+        solver: Solver = swarm.Swarm(source).solve_sized
         for size in apart:
             numbers = groups.pop(size)
             add(solver, numbers, size, min(swarm.FEW, -(-len(numbers) // source.workers)))
@@ -110,24 +124,19 @@ def _whole_jobs(source: Source, problems: list[DualProblem], settings: Settings)
         rows = rows_of([number for numbers in groups.values() for number in numbers])
         gram = _stored_if_cheaper(source, rows, values, settings)
         for size, numbers in groups.items():
-            step = _CALLS_PER_JOB * lane_count(gram.backend, size, len(numbers))
-            add(partial(solve_whole, gram, source.rounding_scale), numbers, size, step)
+            lanes = lane_count(gram.backend, size, len(numbers))
+            solver = partial(solve_whole, gram, source.rounding_scale, lanes)
+            add(solver, numbers, size, _CALLS_PER_JOB * lanes)
     return jobs
 
 
-def _primal_jobs(
-    source: Source, problems: list[DualProblem], settings: Settings, stop: threading.Event
-) -> list[Job]:
-    def work(number: int) -> list[Solution | None]:
-        end = primal.solve(source, problems[number], settings, stop)
-        if end is not None:
-            settings.note(number, end.beta)
-            settings.report(1, float(end.gap))
-        return [end]
+def _primal_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
+    def attempt(team: list[DualProblem], quiet: Settings) -> list[Solution | None]:
+        return [primal.solve(source, problem, quiet) for problem in team]
 
     return [
-        ([number], partial(work, number))
-        for number, problem in enumerate(problems)
+        _job([number], attempt, problems, settings)
+        for number, problem in problems.items()
         if len(problem.sample) > WHOLE_SIZES[-1] and primal.suits(source, problem, settings)
     ]
 
@@ -137,7 +146,6 @@ def _track_jobs(
     problems: dict[int, DualProblem],
     begun: dict[int, Solution],
     settings: Settings,
-    stop: threading.Event,
 ) -> tuple[list[Job], int]:
     """Return the block driver's jobs, and how many of them may run at once."""
     fast, exact, scale = source.fast, source.exact, source.rounding_scale
@@ -184,7 +192,7 @@ def _track_jobs(
             own_rows = union([problems[number].sample for number in team])
             gram = CachedGram(fast, own_rows, settings.cache_bytes // workers)
         with np.errstate(all="ignore"):  # an unbounded problem ends with infinities
-            return run_tracks(list(map(track, team)), gram, gram if fast is exact else exact, stop)
+            return run_tracks(list(map(track, team)), gram, gram if fast is exact else exact)
 
     teams = min(teams, len(numbers))
     return [(numbers[k::teams], partial(work, numbers[k::teams])) for k in range(teams)], workers
@@ -192,14 +200,22 @@ def _track_jobs(
 
 def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:
     """Solve host problems over the rows of `source`, each from its `start`, and verify each."""
-    stop = threading.Event()
-    jobs = _whole_jobs(source, problems, settings) + _primal_jobs(source, problems, settings, stop)
+    stop, listener = threading.Event(), settings.report
+
+    def report(finished: int, gap: float) -> None:
+        if stop.is_set():  # another thread has failed, or the user has interrupted
+            raise InterruptedError("The fit was stopped.")
+        listener(finished, gap)
+
+    settings = replace(settings, report=report)
+    numbered = dict(enumerate(problems))
+    jobs = _whole_jobs(source, numbered, settings) + _primal_jobs(source, numbered, settings)
     solutions = _run(jobs, source.workers, stop)
     rest = {
         number: problem
-        for number, problem in enumerate(problems)
+        for number, problem in numbered.items()
         if number not in solutions or solutions[number].status == Status.RUNNING
     }
     if rest:
-        solutions |= _run(*_track_jobs(source, rest, solutions, settings, stop), stop)
+        solutions |= _run(*_track_jobs(source, rest, solutions, settings), stop)
     return [solutions[number] for number in range(len(problems))]

@@ -1,6 +1,5 @@
 """The block driver: advances a batch of problems in step, over one source of kernel values."""
 
-import threading
 from collections import defaultdict
 from typing import Any
 
@@ -28,11 +27,11 @@ def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
         by_size = defaultdict(list, {max(by_size): list(requests)})
     answers = {}
     for size, waiting in by_size.items():
-        while waiting:
-            lanes = lane_count(gram.backend, size, len(waiting))
-            numbers, waiting = waiting[:lanes], waiting[lanes:]
+        lanes = lane_count(gram.backend, size, len(waiting))
+        for first in range(0, len(waiting), lanes):
+            numbers = waiting[first : first + lanes]
             blocks = [requests[number] for number in numbers]
-            K = kernel_blocks(gram, blocks, lanes, size)
+            K = kernel_blocks(gram, [block.problem.sample for block in blocks], lanes, size)
             _, end = solve_blocks(gram.backend, K, blocks, lanes)
             for lane, (number, block) in enumerate(zip(numbers, blocks, strict=True)):
                 used = slice(len(block.problem.sample))
@@ -51,15 +50,13 @@ def _turn(request: Request) -> int:
     return 1 if isinstance(request.work, Block) else 2 * request.is_patient
 
 
-def run_tracks(
-    tracks: list[Track], fast: Gram, exact: Gram, stop: threading.Event
-) -> list[Solution]:
+def run_tracks(tracks: list[Track], fast: Gram, exact: Gram) -> list[Solution]:
     """Serve the tracks' requests until each has its solution. A finished one costs nothing more."""
     courses = [track.run() for track in tracks]
     solutions: dict[int, Solution] = {}
     requests: dict[int, Request] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(tracks)))
-    while not stop.is_set():
+    while True:
         for number, answer in answers.items():
             try:
                 requests[number] = courses[number].send(answer)
@@ -82,4 +79,3 @@ def run_tracks(
             }
             if works:
                 answers |= (_serve_blocks if turn == 1 else _serve_products)(gram, works)
-    raise InterruptedError("The fit was stopped.")

@@ -13,6 +13,9 @@ BLOCK_SIZES = (256, 512, 1024, 2048)
 _PLACES_PER_FREE = 1.25
 # A block has room for half of the violators, within these limits.
 _FEWEST_NEWCOMERS, _MOST_NEWCOMERS = 256, 640
+# The worst violators can be so alike that a few steps satisfy them all. After a block of fewer
+# steps than one in this many places, only one in this many newcomers is of the worst.
+_VARIETY = 4
 # One block of all the active variables saves rounds, and may be this much larger for it.
 _WORTH_ALL = 2
 # Satisfied variables kept active for each one that is free or violating, and at least.
@@ -27,6 +30,15 @@ def _best(scores: Floats, count: int, above: float) -> Indices:
     if len(places) <= count:
         return places
     return places[np.argpartition(scores[places], len(places) - count - 1)[len(places) - count :]]
+
+
+def _varied(scores: Floats, count: int, above: float) -> Indices:
+    """Like `_best`, but most are spread evenly over all the scores that exceed `above`."""
+    places, worst = np.flatnonzero(scores > above), _best(scores, count // _VARIETY, above)
+    if len(places) <= count:
+        return places
+    rest = count - len(worst)
+    return np.union1d(worst, places[np.arange(rest) * len(places) // rest])
 
 
 def pressure(active: ActiveSet, ends: Extremes) -> Floats:
@@ -58,7 +70,9 @@ def shrink(active: ActiveSet, ends: Extremes) -> None:
     active.park(keep)
 
 
-def choose_block(active: ActiveSet, ends: Extremes, recent: Mask, *, is_frugal: bool) -> Indices:
+def choose_block(
+    active: ActiveSet, ends: Extremes, recent: Mask, *, last_steps: float, is_frugal: bool
+) -> Indices:
     """Return the sorted active places of the next block.
 
     It holds the free variables, those that moved `recent`ly first, and the worst violators of each
@@ -86,8 +100,9 @@ def choose_block(active: ActiveSet, ends: Extremes, recent: Mask, *, is_frugal: 
         scores[free] = -np.inf
     # The scarcest side goes first, and leaves the places that it cannot fill to the others.
     sides.sort(key=lambda side: np.count_nonzero(side[0] > side[1]))
+    pick = _varied if _VARIETY * last_steps < size else _best
     for number, (scores, opposite) in enumerate(sides):
-        best = _best(scores, room // (len(sides) - number), opposite)
+        best = pick(scores, room // (len(sides) - number), opposite)
         chosen[best] = True
         room -= len(best)
     return np.flatnonzero(chosen)

@@ -14,7 +14,7 @@ from jaxsmo.solvers.requests import Course, Products
 # Steps for each place in a block, or each variable of a problem, after which it is crawling.
 BLOCK_STEPS, _PROBLEM_STEPS = 60, 30
 # Steps for each place in a block after which a program with leaps repays its compilation.
-_SLOW_STEPS = 2
+SLOW_STEPS = 2
 # Steps for each place between exact solves on the free variables, at least.
 _POLISHED_STEPS = 5
 # Rounds without a better gap or objective after which a problem has stalled.
@@ -46,7 +46,7 @@ class Crawl:
     def record(self, size: int, steps: int, *, gap: float, gain: float) -> None:
         """Account for a block that began at `gap` and lowered the objective by `gain`."""
         self._steps += steps
-        self.is_slow |= steps > _SLOW_STEPS * size
+        self.is_slow |= steps > SLOW_STEPS * size
         self._work += _ROUND_COST + steps * size * _STEP_COST
         self._gained += abs(gain)
         is_better = gap < 0.9 * self._best_gap or gain > 1e-13 * self._gained

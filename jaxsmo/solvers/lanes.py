@@ -1,12 +1,13 @@
-"""Solves many small dense problems at once, one to each lane of a vmapped device loop."""
+"""Solves many small dense problems at once, one to each lane of a device call."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket
 from jaxsmo.backend import Backend
@@ -16,11 +17,11 @@ from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.solvers.device import Goal, Iterate, descend, step
 from jaxsmo.solvers.momentum import Position
 
-# Variables across the lanes of one call. A vmapped loop waits for its slowest lane, so a CPU takes
-# only enough to spread the cost of the call; an accelerator takes what its memory suits.
+# Variables across the lanes of one call. A CPU takes enough
+# to spread the cost of the call; an accelerator takes what its memory suits.
 _CPU_VARIABLES, _ACCELERATOR_VALUES = 2048, 1 << 26
 _MOST_LANES = 1024
-# Full calls that repay compiling a vmapped program on a CPU.
+# Full calls that repay compiling a program for them on a CPU.
 _CPU_CALLS = 4
 
 
@@ -49,13 +50,12 @@ def lane_count(backend: Backend, size: int, waiting: int) -> int:
     return 1 if waiting == 1 else min(16, most) if waiting <= 32 else most
 
 
-def _step_lane(
-    K: Array, which: Array, diagonal: Array, problem: DualProblem, goal: Array, state: Iterate
-) -> Iterate:
-    def row(i: Array) -> Array:
-        return at(K, which + i)
-
-    return step(row, diagonal, problem, Goal(*goal), state)
+class _Lane(NamedTuple):
+    first_row: Array  # of its matrix, among the rows of all
+    diagonal: Array
+    problem: DualProblem
+    goal: Array
+    start: Position
 
 
 def _solve_lanes(
@@ -65,38 +65,44 @@ def _solve_lanes(
     goals: Array,
     max_steps: Array,
     *,
+    in_turn: bool,
     may_leap: bool,
 ) -> Iterate:
     """Return where each lane ends; in place of its errors, their change computed afresh.
 
     K is (lanes, q, q), or (1, q, q) for lanes over the same rows.
     """
-    lanes, size = problem.start.shape
+    count, size = problem.start.shape
+    rows = K.reshape(-1, size)
 
     def effect(change: Array) -> Array:
         return -(K * change.astype(K.dtype)[:, None, :]).sum(2)
 
-    first_rows = jnp.arange(lanes, dtype=jnp.int32) % len(K) * size
-    diagonals = jnp.broadcast_to(K[:, jnp.arange(size), jnp.arange(size)], (lanes, size))
-    fixed = (first_rows, diagonals, problem, goals)
-    start = Position(
-        problem.start, problem.target + effect(problem.start) if errors is None else errors
+    def advance(lane: _Lane, state: Iterate) -> Iterate:
+        def row(i: Array) -> Array:
+            return at(rows, lane.first_row + i)
+
+        return step(row, lane.diagonal, lane.problem, Goal(*lane.goal), state)
+
+    def solve(lane: _Lane, advance: Callable[[_Lane, Iterate], Iterate] = advance) -> Iterate:
+        moves = partial(advance, lane)
+        return descend(moves, lane.problem, lane.start, max_steps, may_leap=may_leap)
+
+    lanes = _Lane(
+        jnp.arange(count, dtype=jnp.int32) % len(K) * size,
+        jnp.broadcast_to(K[:, jnp.arange(size), jnp.arange(size)], (count, size)),
+        problem,
+        goals,
+        Position(
+            problem.start, problem.target + effect(problem.start) if errors is None else errors
+        ),
     )
-    advance = partial(_step_lane, K.reshape(-1, size))
-    if lanes == 1:  # unbatched reads are plain slices, which fuse better
-        fixed, start = jax.tree.map(lambda field: field[0], (fixed, start))
-        end = descend(partial(advance, *fixed), fixed[2], start, max_steps, may_leap=may_leap)
-        end = Iterate(*(field[None] for field in end))
-    else:
-        end = descend(
-            partial(jax.vmap(advance), *fixed), problem, start, max_steps, may_leap=may_leap
-        )
+    end: Iterate = lax.map(solve, lanes) if in_turn else solve(lanes, jax.vmap(advance))
     return end._replace(errors=effect(end.beta if errors is None else end.beta - problem.start))
 
 
-def kernel_blocks(gram: Gram, blocks: list[Block], lanes: int, size: int) -> AnyArray:
-    """Return the blocks' padded kernel matrices: just one, if all have the same rows."""
-    samples: list[Indices] = [block.problem.sample for block in blocks]
+def kernel_blocks(gram: Gram, samples: list[Indices], lanes: int, size: int) -> AnyArray:
+    """Return the padded kernel matrices of some sets of rows: just one, if all are the same."""
     if all(np.array_equal(samples[0], other) for other in samples[1:]):
         samples, lanes = samples[:1], 1
     index = np.full((lanes, size), samples[0][0])
@@ -120,12 +126,13 @@ def solve_blocks(
             errors[lane, : len(block.errors)] = block.errors
     max_steps = np.int32(min(block.max_steps for block in blocks))
     start = None if is_whole else errors.astype(K.dtype)
-    arguments, may_leap = (K, batch, start, goals, max_steps), any(b.may_leap for b in blocks)
+    arguments = K, batch, start, goals, max_steps
+    # A CPU runs the steps of one lane, whose reads are plain slices, several times as fast.
+    static = {"in_turn": backend.is_cpu or lanes == 1, "may_leap": any(b.may_leap for b in blocks)}
     if backend.is_split and lanes > 1:
-        end = backend.run_split(
-            _solve_lanes, (len(K) > 1, True, True, True, False), *arguments, may_leap=may_leap
-        )
+        is_split = len(K) > 1, True, True, True, False
+        end = backend.run_split(_solve_lanes, is_split, *arguments, **static)
     else:
-        end = backend.run(_solve_lanes, *arguments, may_leap=may_leap)
+        end = backend.run(_solve_lanes, *arguments, **static)
     beta, effect, steps = (np.asarray(field) for field in end)
     return batch, Iterate(beta, errors + effect, steps)

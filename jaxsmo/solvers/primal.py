@@ -6,7 +6,6 @@ crosses its box as the error changes by a `width`. What remains is a function of
 Each stage minimises that, anchors β there and narrows the width. This is the proximal point method.
 """
 
-import threading
 from contextlib import suppress
 
 import numpy as np
@@ -182,21 +181,19 @@ class _Stages:
         return conclude(problem, beta, errors, tol=tol, rounding=floor, steps=self.steps)
 
 
-def solve(
-    source: Source, problem: DualProblem, settings: Settings, stop: threading.Event
-) -> Solution | None:
+def solve(source: Source, problem: DualProblem, settings: Settings) -> Solution | None:
     """Return a verified solution of a problem that `suits` this method, if one is found."""
     gap, tol, failures = np.inf, settings.tol, 0
     with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
         stages = _Stages(source, problem)
         for _ in range(_PASSES):
-            if stop.is_set() or settings.limit_reached(0) or failures == _STAGE_PASSES:
+            settings.report(0, gap)
+            if settings.limit_reached(0) or failures == _STAGE_PASSES:
                 break
             is_rough, failures = gap > _NEARLY_DONE * tol, failures + 1
             if not stages.advance(is_rough=is_rough):
                 continue
             gap = stages.gap()
-            settings.report(0, gap)
             if not gap <= AIM * tol:
                 stages.narrow()
                 failures = 0

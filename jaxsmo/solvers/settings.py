@@ -9,8 +9,8 @@ from jaxsmo.arrays import Floats
 from jaxsmo.qp.solution import Status
 
 
-def ignore_progress(finished: int, gap: float) -> None:
-    """The default `Settings.report`."""
+def ignore_progress(*_: object) -> None:
+    """The default `Settings.report` and `Settings.note`."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Settings:
     # Called with the number of problems that have just finished, and a current gap.
     report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and its latest β.
-    note: Callable[[int, Floats], None] = field(default=lambda number, beta: None, compare=False)
+    note: Callable[[int, Floats], None] = field(default=ignore_progress, compare=False)
 
     @property
     def steps_allowed(self) -> float:

@@ -162,7 +162,7 @@ class Swarm:
         return list(self._run(lanes, (_CROWD, size, held), settings))
 
     def solve_sized(
-        self, problems: list[DualProblem], size: int, settings: Settings
+        self, size: int, problems: list[DualProblem], settings: Settings
     ) -> list[Solution]:
         """Solve problems of at most `size` variables. One that is not done has status `RUNNING`."""
         lanes = [Lane(None, problem, np.zeros(0, np.intp)) for problem in problems]
@@ -178,7 +178,7 @@ class Swarm:
         ends: dict[int, Solution] = {}
         rest = dict(enumerate(problems))
         for size, numbers in by_size(rest).items():
-            results = self.solve_sized([problems[number] for number in numbers], size, settings)
+            results = self.solve_sized(size, [problems[number] for number in numbers], settings)
             for number, end in zip(numbers, results, strict=True):
                 ends[number] = end
                 if end.status == Status.RUNNING:

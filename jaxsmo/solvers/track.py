@@ -70,7 +70,7 @@ class Track:
         self.products = Products(problem.sample)
         self.is_exact = dtype is np.float64 or self.crawl.is_crawling
         self.status = Status.RUNNING
-        self.gap, self._note = np.inf, note
+        self.gap, self._last_steps, self._note = np.inf, np.inf, note
         self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
 
     def run(self) -> Course[Solution]:
@@ -180,7 +180,9 @@ class Track:
 
     def _solve_block(self, enough: float) -> Course[None]:
         active, crawl = self.active, self.crawl
-        places = choice.choose_block(active, self._ends, self._recent, is_frugal=self._is_frugal)
+        places = choice.choose_block(
+            active, self._ends, self._recent, last_steps=self._last_steps, is_frugal=self._is_frugal
+        )
         part = active.problem.take(places)._replace(start=active.beta[places])
         # Only differences within a group matter, and float32 resolves them best near zero.
         offsets = (self._ends.middle[:, None] * part.groups).sum(0)
@@ -194,7 +196,7 @@ class Track:
         allowed = int(min(limit, self.settings.max_steps - self.steps))
         block = Block(part, errors, 0.0, floor, allowed, crawl.is_crawling, crawl.is_slow)
         solved: Solved = yield Request(block, self.is_exact)
-        self.steps += solved.steps
+        self.steps, self._last_steps = self.steps + solved.steps, solved.steps
         beta, new_errors = solved.beta, solved.errors
         if not np.isfinite(new_errors).all():
             self.status = Status.NONFINITE
