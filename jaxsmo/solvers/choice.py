@@ -100,7 +100,7 @@ def choose_block(
         scores[free] = -np.inf
     # The scarcest side goes first, and leaves the places that it cannot fill to the others.
     sides.sort(key=lambda side: np.count_nonzero(side[0] > side[1]))
-    pick = _varied if _VARIETY * last_steps < size else _best
+    pick = _varied if _VARIETY * last_steps < size and not is_frugal else _best
     for number, (scores, opposite) in enumerate(sides):
         best = pick(scores, room // (len(sides) - number), opposite)
         chosen[best] = True

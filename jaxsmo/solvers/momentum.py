@@ -14,6 +14,8 @@ from jaxsmo.qp.problem import DualProblem
 
 # A leap is at most this many times the movement, whose rounding it multiplies too.
 _LONGEST = 8.0
+# A slope or a movement within this many epsilons of rounding is noise, which leaps would multiply.
+_NOISE = 256
 
 
 class Position(NamedTuple):
@@ -40,7 +42,14 @@ def leap(
         size = jnp.abs(direction) * members
         excess, total = jnp.stack([direction * members, size]).sum(-1, keepdims=True)
         direction -= size * (excess / jnp.where(total > 0, total, 1))
-    slope, curvature = (jnp.stack([now.errors, response]) * direction).sum(-1, keepdims=True)
+    gains, size = now.errors * direction, jnp.abs(direction)
+    terms = [
+        gains,
+        response * direction,
+        gains - _NOISE * jnp.finfo(response.dtype).eps * jnp.abs(gains),
+        size * (size - _NOISE * jnp.finfo(size.dtype).eps * jnp.abs(now.beta)),
+    ]
+    slope, curvature, sure_slope, sure_size = jnp.stack(terms).sum(-1, keepdims=True)
     bound = jnp.where(direction > 0, problem.upper, problem.lower)
     room = jnp.where(direction != 0, (bound - now.beta) / direction, jnp.inf)
     length = jnp.where(slope < curvature * _LONGEST, slope / curvature, _LONGEST)
@@ -50,6 +59,6 @@ def leap(
         jnp.where(room <= length, bound, beta),
         now.errors - length.astype(response.dtype) * response,
     )
-    has_moved = (slope > 0) & (length > 0) & may_move[..., None]
+    has_moved = (sure_slope > 0) & (sure_size > 0) & (length > 0) & may_move[..., None]
     # Once a bound blocks the way, the movement so far is forgotten.
     return _either(has_moved, beyond, now), _either(has_moved, before, now)
