@@ -1,6 +1,6 @@
 """`python -m jaxsmo` is the `jaxsmo` command."""
 
-from jaxsmo.cli.main import main
+from jaxsmo.cli.main import run_process
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    run_process()

@@ -7,8 +7,9 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from jaxsmo.cli.arguments import parse
 
@@ -88,3 +89,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     else:
         return 0
     return 1
+
+
+def run_process() -> NoReturn:
+    """Be the whole process. Every file is closed by then, so the libraries are not torn down."""
+    status = main()
+    with suppress(OSError):
+        sys.stdout.flush()  # what a failed command had printed
+    os._exit(status)

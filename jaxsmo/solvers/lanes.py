@@ -97,7 +97,10 @@ def _solve_lanes(
             problem.start, problem.target + effect(problem.start) if errors is None else errors
         ),
     )
-    end: Iterate = lax.map(solve, lanes) if in_turn else solve(lanes, jax.vmap(advance))
+    if count == 1:  # a loop round it would only take longer to compile
+        end = Iterate(*(field[None] for field in solve(jax.tree.map(lambda one: one[0], lanes))))
+    else:
+        end = lax.map(solve, lanes) if in_turn else solve(lanes, jax.vmap(advance))
     return end._replace(errors=effect(end.beta if errors is None else end.beta - problem.start))
 
 
@@ -128,7 +131,7 @@ def solve_blocks(
     start = None if is_whole else errors.astype(K.dtype)
     arguments = K, batch, start, goals, max_steps
     # A CPU runs the steps of one lane, whose reads are plain slices, several times as fast.
-    static = {"in_turn": backend.is_cpu or lanes == 1, "may_leap": any(b.may_leap for b in blocks)}
+    static = {"in_turn": backend.is_cpu, "may_leap": any(b.may_leap for b in blocks)}
     if backend.is_split and lanes > 1:
         is_split = len(K) > 1, True, True, True, False
         end = backend.run_split(_solve_lanes, is_split, *arguments, **static)

@@ -24,7 +24,7 @@ def test_all_rules_and_the_block_driver_reach_one_objective(tmp_path):
 
 def test_batched_and_looped_one_vs_rest_agree(tmp_path):
     rows = run(one_vs_rest, tmp_path)
-    assert [row["classes"] for row in rows] == ["3", "4"]
+    assert [row["classes"] for row in rows] == ["3", "4"] * 2
     assert all(float(row["largest score difference"]) < 0.005 for row in rows)
 
 
