@@ -8,7 +8,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 import jaxsmo
@@ -17,16 +16,21 @@ from experiments.benchmark.data import Clusters
 from jaxsmo.kernels import RBF
 
 
+def _finished(fit: Any) -> Any:
+    fit.gap.block_until_ready()
+    return fit
+
+
 def batched(interface: str, X: Any, y: Any, gamma: float) -> list[Any]:
     if interface == "vmap":
-        return [jax.block_until_ready(jaxsmo.fit_ovr(X, y, kernel=RBF(gamma)))]
+        return [_finished(jaxsmo.fit_ovr(X, y, kernel=RBF(gamma)))]
     return [jaxsmo.SVC(gamma=gamma, multi_class="ovr").fit(X, y)]
 
 
 def looped(interface: str, X: Any, y: Any, gamma: float) -> list[Any]:
     labels = [np.where(y == label, 1.0, -1.0) for label in np.unique(y)]
     if interface == "vmap":
-        return [jax.block_until_ready(jaxsmo.fit_svc(X, s, kernel=RBF(gamma))) for s in labels]
+        return [_finished(jaxsmo.fit_svc(X, s, kernel=RBF(gamma))) for s in labels]
     return [jaxsmo.SVC(gamma=gamma).fit(X, signs) for signs in labels]
 
 

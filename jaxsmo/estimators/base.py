@@ -171,7 +171,8 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             deadline=time.monotonic() + (self.max_time or math.inf),
             cache_bytes=Backend.named(self.device, self.n_devices).cache_bytes(self.cache_size),
             shrinking=self.shrinking,
-            may_use_primal=self.solver == "auto" and self.max_iter == -1,
+            # Cut short, it would leave nothing.
+            may_use_primal=self.solver == "auto" and self.max_iter == -1 and not self.max_time,
         )
 
     def _source(self, kernel: AnyKernel, X: Any) -> Source:

@@ -102,7 +102,9 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
         except TypeError as error:
             raise ValueError(f"y holds labels that cannot be ordered: {error}") from error
         count = len(self.classes_)
-        is_whole = y.dtype == np.float64 and not (self.classes_ % 1).any()
+        is_whole = y.dtype == np.float64 and np.array_equal(
+            self.classes_, np.fmod(self.classes_, 2**53) // 1
+        )
         if y.dtype.kind not in "biuU" and not is_whole:
             try:
                 check_classification_targets(np.repeat(self.classes_, 3))

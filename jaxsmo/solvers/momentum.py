@@ -8,6 +8,7 @@ K times the movement.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsmo.qp.problem import DualProblem
@@ -46,8 +47,8 @@ def leap(
     terms = [
         gains,
         response * direction,
-        gains - _NOISE * jnp.finfo(response.dtype).eps * jnp.abs(gains),
-        size * (size - _NOISE * jnp.finfo(size.dtype).eps * jnp.abs(now.beta)),
+        gains - _NOISE * np.finfo(response.dtype).eps * jnp.abs(gains),
+        size * (size - _NOISE * np.finfo(size.dtype).eps * jnp.abs(now.beta)),
     ]
     slope, curvature, sure_slope, sure_size = jnp.stack(terms).sum(-1, keepdims=True)
     bound = jnp.where(direction > 0, problem.upper, problem.lower)

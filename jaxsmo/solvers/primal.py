@@ -34,6 +34,9 @@ _ROUGH, _NEARLY_DONE = 0.1, 10
 _REACH = 1.5
 # Passes over all rows, in all and for one stage, after which pair steps get the problem.
 _PASSES, _STAGE_PASSES = 60, 8
+# Free variables for each column, and as a share of the support vectors, past which pair steps get
+# the problem: they find a smaller model.
+_FREE_PER_COLUMN, _SPARE = 2, 0.1
 # Values gathered at a time, so that they stay in the processor's cache.
 _CHUNK_VALUES = 1 << 15
 
@@ -172,6 +175,11 @@ class _Stages:
         unit = optimality.gap_unit(self.problem, ends.middle + self.theta[~self.is_w])
         return float(ends.gap / unit) if unit > 0 else np.inf
 
+    def is_diffuse(self, beta: Floats) -> bool:
+        """Whether β is spread over far more rows than it needs, as it is if many optima tie."""
+        free = np.count_nonzero(optimality.is_free(self.problem, beta))
+        return bool(free > _FREE_PER_COLUMN * len(self.is_w) + _SPARE * np.count_nonzero(beta))
+
     def solution(self, tol: float) -> Solution:
         """Judge β from errors computed afresh."""
         problem, design = self.problem, self.design
@@ -188,7 +196,7 @@ def solve(source: Source, problem: DualProblem, settings: Settings) -> Solution 
         stages = _Stages(source, problem)
         for _ in range(_PASSES):
             settings.report(0, gap)
-            if settings.limit_reached(0) or failures == _STAGE_PASSES:
+            if failures == _STAGE_PASSES:
                 break
             is_rough, failures = gap > _NEARLY_DONE * tol, failures + 1
             if not stages.advance(is_rough=is_rough):
@@ -198,5 +206,5 @@ def solve(source: Source, problem: DualProblem, settings: Settings) -> Solution 
                 stages.narrow()
                 failures = 0
             elif not is_rough and (end := stages.solution(tol)).status == Status.CONVERGED:
-                return end
+                return None if stages.is_diffuse(end.beta) else end
     return None

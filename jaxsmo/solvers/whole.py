@@ -39,7 +39,7 @@ def _solve_call(
     plain = min(SLOW_STEPS * max(size, _SMALLEST_SLOW), most)
     blocks = [Block(problem, None, aim, 0.0, plain, may_leap=False) for problem in problems]
     batch, end = solve_blocks(backend, K, blocks, lanes)
-    if end.steps.max() < plain or plain == most:
+    if end.steps.max() < plain or plain == most or not settings.steps_allowed:
         return batch, end
     blocks = [
         Block(problem._replace(start=beta[: len(problem.sample)]), None, aim, 0.0, most - plain)

@@ -48,7 +48,20 @@ def test_pair_steps_take_over_where_an_offset_spoils_the_products(ends):
     assert model.converged_ and true_gap(model, X + 1e9, signal > 0) <= 1e-3
 
 
-def test_the_block_solver_and_a_step_limit_use_pair_steps(ends):
+@pytest.mark.parametrize(
+    ("model", "y", "most"),
+    [
+        (jaxsmo.SVR(kernel="linear", epsilon=0), X @ np.arange(6.0), 100),
+        (jaxsmo.NuSVR(kernel="linear"), np.ones(3000), 0),
+        (jaxsmo.SVC(kernel="linear"), np.arange(3000) % 20 == 0, 600),
+    ],
+)
+def test_an_optimum_that_is_not_unique_keeps_few_support_vectors(model, y, most):
+    assert model.fit(X, y).converged_ and len(model.support_) <= most
+
+
+def test_the_block_solver_and_limits_use_pair_steps(ends):
+    jaxsmo.SVC(kernel="linear", max_time=1000).fit(X, signal > 0)
     jaxsmo.SVC(kernel="linear", solver="block").fit(X, signal > 0)
     with pytest.warns(ConvergenceWarning, match="max_iter"):
         assert jaxsmo.SVC(kernel="linear", max_iter=7).fit(X, signal > 0).n_iter_ == 7
