@@ -45,6 +45,8 @@ def _import_command(name: str) -> Any:
     if "jax" in sys.modules:  # called from a program, whose settings are its own
         return importlib.import_module(f"jaxsmo.cli.{name}")
     _keep_compiled_programs()
+    # Recording where each operation was written takes a fifth of the time to load a program.
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
