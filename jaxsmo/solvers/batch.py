@@ -26,8 +26,6 @@ from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, solve_whole
 
 # Nanoseconds per value above which finding repeated rows in each request pays.
 _WORTH_MERGING = 0.5
-# Nanoseconds per value above which a row that enters a block in vain costs more than rounds do.
-_WORTH_FRUGALITY = 3.0
 # About how many columns a large problem computes: the yardstick for storing all of them at once.
 _USUAL_COLUMNS = 1500
 # Variables of the problems that advance together; each takes about a hundred bytes.
@@ -157,7 +155,7 @@ def _track_jobs(
     workers = min(source.workers, len(numbers))
     teams = max(workers, -(-variables * workers // _TEAM_VARIABLES))
     shared: Gram | None = None
-    is_frugal = source.is_dear and fast.cost > _WORTH_FRUGALITY
+    is_frugal = source.is_dear  # a row that enters a block in vain then costs a column
     if source.is_dear:
         shared = cache = CachedGram(fast, rows, settings.cache_bytes)
         if cache.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
