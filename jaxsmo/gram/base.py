@@ -11,7 +11,7 @@ from jaxsmo.backend import Backend
 # Nanoseconds on a CPU, for choosing between ways to get the same values. Only the ratios matter.
 VALUE_COST = 0.2  # one kernel formula and its share of a sum
 COLUMN_COST = 0.0043  # one multiply-add inside a matrix product
-CALL_COST = 60e3  # one round trip to the device
+CALL_COST = 300e3  # the round trips to the device, and the padding, of one small product
 READ_COST, GATHER_COST = 0.1, 1.3  # one stored value: along a column, and from scattered places
 # A value above which storing it, in memory that is new to the process, pays.
 WORTH_CACHING = 1.9

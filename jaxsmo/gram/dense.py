@@ -23,7 +23,7 @@ _OPERAND_VALUES = 1 << 23
 
 def standard_width(width: int) -> int:
     """Round a number of columns up a little, so that tables of similar width share programs."""
-    grain = 8 if width <= 32 else max(16, bucket(width, 1) // 64)
+    grain = 8 if width <= 64 else max(16, bucket(width, 1) // 64)
     return -(-width // grain) * grain
 
 

@@ -22,7 +22,7 @@ from jaxsmo.solvers.whole import WHOLE_SIZES
 Engine = Callable[[list[DualProblem], Settings], list[Solution]]
 
 # Places for each support vector of the last rung, and spare ones, for rows that enter the margin.
-_PLACES_PER_VECTOR, _SPARE_PLACES = 1.3, 24
+_PLACES_PER_VECTOR, _SPARE_PLACES = 1.2, 24
 # A problem with nothing to start from begins on this many variables, if its size is in this range.
 # A smaller one is solved as quickly whole, and the engine samples a larger one itself.
 _SEED, _SEEDED = 256, range(513, 4097)
