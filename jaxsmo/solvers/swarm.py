@@ -80,14 +80,16 @@ class _Shared(NamedTuple):
     limit: AnyArray  # of the steps
 
 
-def _solve_one(shared: _Shared, lane: Lane) -> tuple[Solution, Array]:
+def _solve_one(shared: _Shared, lane: Lane, *, may_leap: bool) -> tuple[Solution, Array]:
     (outer, rows, scale, tol, limit), (kernel, problem, scored) = shared, lane
     kernel = outer if kernel is None else in_place_of(outer, kernel)
     own = rows[problem.sample]
     K = kernel(own, own)
     advance = partial(step, partial(at, K), K.diagonal(), problem, Goal(AIM * tol, 0.0))
     errors = problem.target - (K * problem.start).sum(1)
-    beta, _, steps = descend(advance, problem, Position(problem.start, errors), limit)
+    beta, _, steps = descend(
+        advance, problem, Position(problem.start, errors), limit, may_leap=may_leap
+    )
     floor = rounding.gap_rounding(problem, scale[problem.sample], beta)
     errors = problem.target - (K * beta).sum(1)
     solution = conclude(problem, beta, errors, tol=tol, rounding=floor, steps=steps)
@@ -96,7 +98,8 @@ def _solve_one(shared: _Shared, lane: Lane) -> tuple[Solution, Array]:
 
 def _solve_all(shared: _Shared, lanes: Lane, count: Array, *, in_turn: bool) -> Any:
     """Return `_solve_one` of at least the first `count` lanes."""
-    one = partial(_solve_one, shared)
+    # A crowd's problems take too few steps to gain from leaps.
+    one = partial(_solve_one, shared, may_leap=len(lanes.scored) < _CROWD)
     if not in_turn:
         return jax.vmap(one)(lanes)
 
