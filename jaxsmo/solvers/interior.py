@@ -60,7 +60,11 @@ def restart(Z: Floats, problem: DualProblem, beta: Floats, errors: Floats) -> Fl
         aims = np.zeros_like(slacks)
         for is_corrector in (False, True):
             force = residual + (side * aims / slacks).sum(0)
-            shift = unit * np.linalg.solve(normal, unit * ((softness * force) @ A + mismatch))
+            try:
+                shift = unit * np.linalg.solve(normal, unit * ((softness * force) @ A + mismatch))
+            except np.linalg.LinAlgError:  # rounding has swallowed the ridge: this is the end
+                length = 0.0
+                break
             slack_change = side * (softness * (force - A @ shift))
             change = (aims - multipliers * slack_change) / slacks - multipliers
             length = min(_longest_step(slacks, slack_change), _longest_step(multipliers, change))
