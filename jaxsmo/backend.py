@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxsmo.arrays import AnyArray, aligned
 
 T = TypeVar("T")
 
@@ -53,17 +56,36 @@ def _cpu_options() -> dict[str, Any]:
             return options
 
 
+def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
+    """Have a CPU compile `function`, loops and all, as one routine, within a `Backend`'s program.
+
+    XLA does that by itself only for loops over a few bytes, and otherwise dispatches each operation
+    from a list. Such a routine can hold no sort, scatter or library call, so no matrix product.
+    """
+
+    @functools.wraps(function)
+    def marked(*arguments: Any) -> T:
+        if _cpu_options() != _CPU_OPTIONS:  # any operation might then become a library call
+            return function(*arguments)
+        (first, *rest), tree = jax.tree.flatten(jax.jit(function)(*arguments))
+        first = set_xla_metadata(first, xla_cpu_small_call=True, inlineable=False)  # type: ignore[no-untyped-call]
+        result: T = jax.tree.unflatten(tree, [first, *rest])
+        return result
+
+    return marked
+
+
 @functools.cache
 def _jitted(function: Callable[..., T], is_cpu: bool, **static: Any) -> Callable[..., T]:
     bound = functools.wraps(function)(functools.partial(function, **static))
     options = _cpu_options() if is_cpu else None
-    if "spare" in inspect.signature(function).parameters:  # see `Backend.run_into_spare`
+    if "spare" in inspect.signature(function).parameters:  # see `Backend.spare`
         return jax.jit(bound, compiler_options=options, donate_argnums=0, keep_unused=True)
     return jax.jit(bound, compiler_options=options)
 
 
-# Blocks have only a few shapes, so this holds a bounded amount: at most 100 MB for each thread.
-_SPARES: defaultdict[Any, list[Array]] = defaultdict(list)
+# There is one shape of spare, so this holds a bounded amount: at most 100 MB for each thread.
+_SPARES: defaultdict[Any, list[AnyArray]] = defaultdict(list)
 
 
 @functools.cache
@@ -133,6 +155,11 @@ class Backend:
         return len(self.devices) > 1
 
     @property
+    def is_lone_cpu(self) -> bool:
+        """Whether programs run in turn, and read host arrays in place."""
+        return self.is_cpu and not self.is_split
+
+    @property
     def has_float64(self) -> bool:
         return self.platform != "tpu"
 
@@ -185,32 +212,26 @@ class Backend:
         result: T = self.run(_split(function, mesh, is_split, **static), *arguments)
         return result
 
-    def run_into_spare(
-        self, function: Callable[..., Array], shape: tuple[int, ...], dtype: Any, *arguments: Any
-    ) -> Array:
-        """Run `function(spare, *arguments)`, whose result takes over the memory of `spare`.
+    def spare(self, shape: tuple[int, ...], dtype: Any, *, for_host: bool = False) -> AnyArray:
+        """Return an array for the host to overwrite, or a program that takes it first as `spare`.
 
-        Touching fresh host pages costs more than computing most kernel values. A result that is
-        handed to `recycle` is the next call's spare.
+        Such a program's result takes over its memory. Touching fresh pages costs more than
+        computing most kernel values, so what is handed to `recycle` is used again.
         """
-        try:
-            spare = _SPARES[self.device, shape, np.dtype(dtype)].pop()
-        except IndexError:
-            with self.scope():
-                # A CPU is spared compiling a program for this, and an accelerator a transfer.
-                spare = (
-                    jax.device_put(np.zeros(shape, dtype), may_alias=False)
-                    if self.is_cpu
-                    else jax.numpy.zeros(shape, dtype)
-                )
-        return self.run(function, spare, *arguments)
+        with suppress(IndexError):
+            return _SPARES[None if for_host else self.device, shape, np.dtype(dtype)].pop()
+        if for_host:
+            return aligned(shape, dtype)
+        with self.scope():
+            return jax.device_put(np.zeros(shape, dtype), may_alias=False)
 
-    def recycle(self, array: Any) -> None:
-        """Give up an array that will not be read again."""
-        if self.is_cpu and isinstance(array, Array) and array.devices() == {self.device}:
-            spares = _SPARES[self.device, array.shape, array.dtype]
-            if len(spares) < self.workers:
-                spares.append(array)
+    def recycle(self, array: AnyArray) -> None:
+        """Give up a `spare` that will not be read again."""
+        spares = _SPARES[
+            self.device if isinstance(array, Array) else None, array.shape, array.dtype
+        ]
+        if len(spares) <= self.workers:
+            spares.append(array)
 
     def put(self, tree: T) -> T:
         """Move arrays to the device, keeping their dtype."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, aligned
 from jaxsmo.backend import Backend
+from jaxsmo.gram.square import SHAPE, Square
 
 # Nanoseconds on a CPU, for choosing between ways to get the same values. Only the ratios matter.
 VALUE_COST = 0.2  # one kernel formula and its share of a sum
@@ -39,6 +40,8 @@ class Gram(ABC):
     # False for a caller's values, which may differ from their mirror image by rounding. A verdict
     # must then use each as it was given.
     is_symmetric = True
+    # Whether a `square` computes only the rows that are needed.
+    is_narrow = False
 
     @abstractmethod
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
@@ -50,15 +53,25 @@ class Gram(ABC):
 
     def blocks(self, samples: Indices) -> AnyArray:
         """Return the (lanes, q, q) square submatrices for (lanes, q) rows."""
-        out = aligned(block_shape(samples), self.dtype)
+        out = aligned((*samples.shape, samples.shape[1]), self.dtype)
         for matrix, rows in zip(out, samples, strict=True):
-            # Padding repeats one row, whose values are computed once.
-            count = np.flatnonzero(rows != rows[-1]).max(initial=-1) + 2
-            corner = matrix[:count, :count]
-            self.columns(rows[:count], rows[:count], corner if self.is_symmetric else corner.T)
-            matrix[:count, count:] = corner[:, -1:]
-            matrix[count:] = matrix[count - 1].copy()
+            self._fill_block(rows, matrix if self.is_symmetric else matrix.T)
         return out
+
+    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+        """Like `blocks`, for a lone CPU. Unless `is_complete`, values may be left to a reader."""
+        store, size = self.backend.spare(SHAPE, self.dtype, for_host=True), samples.shape[1]
+        for lane, rows in enumerate(samples):
+            part = slice(lane * size, (lane + 1) * size)
+            self._fill_block(rows, store[part, part])
+        return Square(store)
+
+    def _fill_block(self, rows: Indices, out: Floats) -> None:
+        # Padding repeats one row, whose values are computed once.
+        count = np.flatnonzero(rows != rows[-1]).max(initial=-1) + 2
+        self.columns(rows[:count], rows[:count], out[:count, :count])
+        out[:count, count:] = out[:count, count - 1 : count]
+        out[count:] = out[count - 1].copy()
 
     def times_each(self, products: list[Product]) -> list[Floats]:
         """Serve several problems' vector products, any of which may be empty."""
@@ -82,10 +95,6 @@ class Gram(ABC):
                 place[rows] = np.arange(len(rows))
                 return [result[place[p.rows], lane] for lane, p in enumerate(products)]
         return [self.times(product) for product in products]
-
-
-def block_shape(samples: Indices) -> tuple[int, int, int]:
-    return samples.shape[0], samples.shape[1], samples.shape[1]
 
 
 def merged(columns: Indices, weights: Floats) -> tuple[Indices, Floats]:

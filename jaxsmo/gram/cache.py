@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, padded
-from jaxsmo.gram.base import GATHER_COST, READ_COST, Gram, Product, block_shape, union
-from jaxsmo.pairs.update import at
+from jaxsmo.arrays import Floats, Indices, aligned, bucket, padded
+from jaxsmo.gram.base import GATHER_COST, READ_COST, Gram, Product, union
+from jaxsmo.gram.square import SHAPE, SIDE, Gathered, Square
+from jaxsmo.loops import at
 
 # Columns are stored in pages of this many values, so that no program's shape depends on n.
 _PAGE = 2048
@@ -28,11 +29,6 @@ def _sum_pages(store: Array, pages: Array, weights: Array, count: Array) -> Arra
     turns = (count + _STRIDE - 1) // _STRIDE
     total: Array = lax.fori_loop(0, turns, add_terms, jnp.zeros(_PAGE, store.dtype))
     return total
-
-
-def _gather_blocks(spare: Array, store: Array, rows: Array, columns: Array) -> Array:
-    index = rows[:, :, None] + columns[:, None, :]
-    return store.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class CachedGram(Gram):
@@ -104,22 +100,19 @@ class CachedGram(Gram):
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         return self.source.columns(columns, rows, out)
 
-    def blocks(self, samples: Indices) -> AnyArray:
-        needed = np.unique(samples)
+    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+        rows = samples.ravel()
+        needed = np.unique(rows)
         missing = np.count_nonzero(self._slot[needed] < 0)
-        saving = samples.size * samples.shape[1] * (self.cost - GATHER_COST)
+        saving = rows.size * samples.shape[1] * (self.cost - GATHER_COST)
         if missing * len(self.rows) * self.cost * _WASTED_SHARE < saving:
             self.fetch(needed)
-        if saving <= 0 or (self._slot[needed] < 0).any():
-            return self.source.blocks(samples)
+        if is_complete or (self._slot[needed] < 0).any():
+            return self.source.square(samples, is_complete=is_complete)
         index = np.int32 if self._store.size < 2**31 else np.int64
-        starts = (self._slot[samples] * (self._pages * _PAGE)).astype(index)
-        sides = starts, self._place[samples].astype(index)
-        # Reading each stored column as a row is faster, if that is the same.
-        arguments = self._store, *(sides if self.source.is_symmetric else sides[::-1])
-        return self.backend.run_into_spare(
-            _gather_blocks, block_shape(samples), self.dtype, *arguments
-        )
+        starts, places = self._slot[rows] * (self._pages * _PAGE), self._place[rows]
+        reader = Gathered(self._store, padded(starts, SIDE, index), padded(places, SIDE, index))
+        return Square(self.backend.spare(SHAPE, self.dtype), reader)
 
     def _read(self, product: Product) -> Floats:
         rows, columns, weights = product

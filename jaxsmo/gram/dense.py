@@ -34,7 +34,7 @@ def gather_rows(table: Array, index: Array) -> Array:
 class DenseRows:
     """Rows less a centre, in a working dtype. The subtraction comes first, in float64.
 
-    With `may_pad`, columns of zeros bring them to a standard width.
+    Columns of zeros bring them to `width`.
     """
 
     def __init__(
@@ -43,10 +43,10 @@ class DenseRows:
         centre: Floats | None,
         dtype: type[np.floating],
         backend: Backend,
-        may_pad: bool,
+        width: int,
     ) -> None:
         self.X, self.centre, self.dtype, self.backend = X, centre, dtype, backend
-        self.count, self.width = X.shape[0], standard_width(X.shape[1]) if may_pad else X.shape[1]
+        self.count, self.width = X.shape[0], width
         self._table: AnyArray = None
         self._step: np.float32 | None = None  # if the table holds codes
         self._is_on_host = backend.is_cpu
@@ -97,7 +97,7 @@ class DenseRows:
         return np.asarray(np.einsum("nd,nd->n", table, table)[: self.count], float)
 
     def _keep_codes(self) -> Floats | None:
-        is_plain = self.backend.is_cpu and not self.backend.is_split and self.dtype is np.float32
+        is_plain = self.backend.is_lone_cpu and self.dtype is np.float32
         if not (is_plain and self.width >= _WORTH_CODING and self.count):
             return None
         _, sample = next(self._chunks(np.arange(0, self.count, -(-self.count // _STEP_ROWS))))
@@ -114,8 +114,8 @@ class DenseRows:
     def _store(self, table: Floats) -> None:
         self._table = table if self._is_on_host else self.backend.put(table)
 
-    def take(self, index: Indices, size: int) -> AnyArray:
-        """Return the rows `index` as a (size, d) operand; padding holds finite rows."""
+    def take(self, index: Indices, size: int, used: int | None = None) -> AnyArray:
+        """Return the rows `index` as a (size, d) operand. Padding is finite, up to row `used`."""
         if self._table is not None and not self._is_on_host:
             return self.backend.run(gather_rows, self._table, padded(index, size, np.int32))
         count = len(index)
@@ -128,7 +128,7 @@ class DenseRows:
         else:
             out = aligned((size, self.width), self._table.dtype)
             np.take(self._table, index, axis=0, out=out[:count], mode="clip")
-        out[count:] = out[0]
+        out[count:used] = out[0]
         return out if self._step is None else codes.Coded(out, self._step)
 
     # Either side of a dense tile has the same form.

@@ -17,6 +17,7 @@ from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.remote import RemoteMatrix, row_moments
 from jaxsmo.gram.sources import Source
+from jaxsmo.gram.square import Square
 from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram
 from jaxsmo.kernels import Kernel
 
@@ -89,7 +90,7 @@ class HostsGram(Gram):
     def _against(self, columns: Indices, left: Rows | None) -> TiledGram:
         source = self._source
         centre = source.centre_for(self.dtype)
-        right = DenseRows(source.X[columns], centre, self.dtype, self.backend, source.may_pad)
+        right = DenseRows(source.X[columns], centre, self.dtype, self.backend, source.padded_width)
         assert isinstance(source.formula, Kernel)
         return (LinearGram if source.is_linear else TiledGram)(source.formula, left or right, right)
 
@@ -103,6 +104,10 @@ class HostsGram(Gram):
     def blocks(self, samples: Indices) -> AnyArray:
         rows, places = np.unique(samples, return_inverse=True)
         return self._against(rows, None).blocks(places)
+
+    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+        rows, places = np.unique(samples, return_inverse=True)
+        return self._against(rows, None).square(places, is_complete=is_complete)
 
     def times(self, product: Product) -> Floats:
         gram, numbers = self._against(product.columns, self._own), np.arange(len(product.columns))

@@ -5,6 +5,7 @@ from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices
 from jaxsmo.gram.base import READ_COST, Gram, Product
+from jaxsmo.gram.square import Square
 from jaxsmo.gram.tiled import TiledGram, add_product, padded_weights, tile_values, unpadded
 
 # Columns in a page, and the fewest that are worth one.
@@ -32,6 +33,9 @@ class PagedGram(Gram):
 
     def blocks(self, samples: Indices) -> AnyArray:
         return self.source.blocks(samples)
+
+    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+        return self.source.square(samples, is_complete=is_complete)
 
     def _fetch(self, columns: Indices) -> None:
         missing, kernel = columns[self._slot[columns] < 0], self.source.kernel

@@ -12,7 +12,7 @@ from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
 from jaxsmo.gram.centres import centred, find_centre
-from jaxsmo.gram.dense import DenseRows
+from jaxsmo.gram.dense import DenseRows, standard_width
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
 from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sharded import ShardedRows
@@ -82,6 +82,11 @@ class Source:
             return False
         return not any(leaf.ndim for leaf in jax.tree.leaves(self.kernel.astype(np.float64)))
 
+    @property
+    def padded_width(self) -> int:
+        """The number of columns of dense operands."""
+        return standard_width(self.X.shape[1]) if self.may_pad else int(self.X.shape[1])
+
     def centre_for(self, dtype: type[np.floating]) -> Floats | None:
         """Return the centre, unless the formula takes differences and centring could only round."""
         if dtype is np.float32 or self.is_linear or self.centre is None:
@@ -94,9 +99,8 @@ class Source:
         if is_sparse(self.X):
             X = X if is_sparse(X) else type(self.X)(X)
             return SparseRows(centred(X, centre), self._vocabulary, dtype, backend)
-        return (ShardedRows if backend.is_split else DenseRows)(
-            X, centre, dtype, backend, self.may_pad
-        )
+        kind = ShardedRows if backend.is_split else DenseRows
+        return kind(X, centre, dtype, backend, self.padded_width)
 
     def _key(self, dtype: type[np.floating]) -> tuple[type, bool, bool]:
         return dtype, self.centre_for(dtype) is None, self.may_pad
@@ -190,7 +194,7 @@ class Source:
     @property
     def can_cache(self) -> bool:
         """Whether programs read values that are stored on the host in place."""
-        return self.backend.is_cpu and self.is_local and not self.backend.is_split
+        return self.backend.is_lone_cpu and self.is_local
 
     @property
     def is_dear(self) -> bool:

@@ -89,9 +89,8 @@ class StoredDots:
         `values` is about how many all its users will need, and `budget` is in bytes.
         """
         size, key = source.count**2, source.centre is None
-        is_local = source.backend.is_cpu and not source.backend.is_split
         # Lookups use 32-bit indices.
-        if not is_local or size >= 2**31 or not _is_lookup_cheaper(source):
+        if not source.backend.is_lone_cpu or size >= 2**31 or not _is_lookup_cheaper(source):
             return source
         if key not in self._by_centring:
             if values < 2 * size or 8 * size * (len(self._by_centring) + 1) > budget:

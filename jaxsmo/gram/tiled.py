@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
-from jaxsmo.gram.base import Gram, Product, block_shape
-from jaxsmo.gram.codes import Coded, decoded, dense_values
+from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.codes import Coded, dense_values
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
-from jaxsmo.kernels import Kernel
+from jaxsmo.gram.square import SHAPE, SIDE, TILE, Computed, Square, diagonal_tiles, fill_tiles
+from jaxsmo.kernels import Kernel, is_built_in
 
 T = TypeVar("T")
 Rows = DenseRows | SparseRows
@@ -26,6 +27,8 @@ Panel = list[tuple[slice, int, Any]]
 FEW = 8
 # The tile for a handful of rows, such as those that the final check probes.
 _FEW_ROWS = 128
+# Up to this width, the rows that a block needs cost less one by one than all of them in tiles.
+_NARROW = 48
 
 
 def tile_values(kernel: Kernel, left: Any, right: Any) -> Array:
@@ -51,16 +54,12 @@ def _add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Arra
     return add_product(tile_values(kernel, left, right), weights, total)
 
 
-def _lane_blocks(kernel: Kernel, lanes: Array) -> Array:
-    if len(lanes) == 1:
-        return kernel(lanes[0], lanes[0])[None]
+def _blocks(kernel: Kernel, lanes: Array) -> Array:
     return jax.vmap(lambda rows: kernel(rows, rows))(lanes)
 
 
-def _blocks(spare: Array, kernel: Kernel, rows: AnyArray) -> Array:
-    if len(spare) == 1:
-        return dense_values(kernel, rows, rows)[None]
-    return _lane_blocks(kernel, decoded(rows).reshape(*spare.shape[:2], -1))
+def _joined_blocks(kernel: Kernel, rows: Array, *, lanes: int) -> Array:
+    return _blocks(kernel, rows.reshape(lanes, -1, rows.shape[1]))
 
 
 def _height(operand: Any) -> int:
@@ -104,6 +103,13 @@ class TiledGram(Gram):
     def __init__(self, kernel: Kernel, left: Rows, right: Rows) -> None:
         self.backend, self.dtype, self.cost = left.backend, left.dtype, left.cost
         self.kernel, self.left, self.right = kernel.astype(self.dtype), left, right
+        self.is_narrow = (
+            isinstance(left, DenseRows)
+            and self.backend.is_lone_cpu
+            and left.width <= _NARROW
+            and is_built_in(kernel)
+            and kernel.uses_dots()
+        )
 
     def _panels(self, columns: Indices) -> Iterator[Panel]:
         sizes = (FEW,) if len(columns) <= FEW else self.right.column_tiles
@@ -144,10 +150,18 @@ class TiledGram(Gram):
         rows = self.left.take(samples.ravel(), samples.size)
         if self.backend.is_split and len(samples) > 1:
             lanes = rows.reshape(*samples.shape, -1)
-            return self.backend.run_split(_lane_blocks, (False, True), self.kernel, lanes)
-        return self.backend.run_into_spare(
-            _blocks, block_shape(samples), self.dtype, self.kernel, rows
-        )
+            return self.backend.run_split(_blocks, (False, True), self.kernel, lanes)
+        return self.backend.run(_joined_blocks, self.kernel, rows, lanes=len(samples))
+
+    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+        if isinstance(self.left, SparseRows):
+            return super().square(samples, is_complete=is_complete)
+        store, index = self.backend.spare(SHAPE, self.dtype), samples.ravel()
+        if not is_complete and self.is_narrow:
+            return Square(store, Computed(self.kernel, self.left.take(index, SIDE)))
+        rows = self.left.take(index, SIDE, used=-(-len(index) // TILE) * TILE)
+        corners = diagonal_tiles(*samples.shape)
+        return Square(self.backend.run(fill_tiles, store, self.kernel, rows, *corners))
 
     def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         rows, columns, weights = product

@@ -1,19 +1,30 @@
 """The analytic update of one pair, which every driver uses."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsmo.arrays import AnyArray
+from jaxsmo.loops import ALL, Span, Window, at
 from jaxsmo.qp.problem import DualProblem
+
+# Gives a window of one variable's kernel values.
+Row = Callable[[Window], Array]
 
 # Rooms that are equal in exact arithmetic differ by about this much after many steps.
 _CRUMB_ULPS = 16
 
 
-def at(array: Array, index: Array) -> Array:
-    """Read `array[index]` for an index known to be in range, with no wrapping or checks."""
-    item: Array = lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
-    return item
+def _cut(values: Array, cut: Window) -> AnyArray:
+    return cut(values)
+
+
+def as_row(values: AnyArray) -> Row:
+    """Return the `Row` of (m,) values. It may be an argument of a jitted function."""
+    return jax.tree_util.Partial(_cut, values)  # type: ignore[no-untyped-call]
 
 
 def move_pair(
@@ -42,16 +53,17 @@ def take_step(
     beta: Array,
     errors: Array,
     pair: tuple[Array, Array],
-    rows: tuple[Array, Array],
+    rows: tuple[Row, Row],
     is_wanted: Array | bool = True,
+    span: Span = ALL,
 ) -> tuple[Array, Array]:
-    """Move weight from j to i, given their (m,) kernel rows; return the new β and errors.
+    """Move weight from j to i, given their kernel rows; return the new β and errors.
 
     β may be wider than the errors: it then keeps its sums and bounds at its own precision.
     """
     (i, j), (row_i, row_j) = pair, rows
     slope = jnp.where(is_wanted, at(errors, i) - at(errors, j), 0)
-    curvature = at(row_i, i) + at(row_j, j) - 2 * at(row_i, j)
+    curvature = (row_i(Window(i, 1)) + row_j(Window(j, 1)) - 2 * row_i(Window(j, 1)))[0]
     moved = move_pair(
         at(beta, i),
         at(beta, j),
@@ -64,6 +76,8 @@ def take_step(
     # never repeats a reduction, so gathered by one they are worked out once.
     slot = jnp.arange(6).reshape(2, 3)
     move = jnp.sum(sum(jnp.where(slot == k, value, 0) for k, value in enumerate(moved)), 0)
-    index = jnp.arange(beta.size, dtype=i.dtype)
-    beta = jnp.where(index == i, move[0], jnp.where(index == j, move[1], beta))
-    return beta, errors - move[2].astype(errors.dtype) * (row_i - row_j)
+    shift = move[2].astype(errors.dtype)
+    return (
+        span.put(span.put(beta, j, move[1]), i, move[0]),
+        span.fill(errors, lambda cut, old: old - shift * (row_i(cut) - row_j(cut))),
+    )

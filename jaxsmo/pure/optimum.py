@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.kernels import Kernel
-from jaxsmo.pairs.update import at
+from jaxsmo.loops import at
 from jaxsmo.pure import products
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Status, conclude
-from jaxsmo.solvers.device import Goal, descend, step
+from jaxsmo.solvers.device import Goal, Matrix, descend, step
 from jaxsmo.solvers.momentum import Position
-from jaxsmo.solvers.rounding import spread
+from jaxsmo.solvers.rounding import add_exactly, spread
 from jaxsmo.solvers.track import AIM
 
 # The kernel matrix of this many rows is 64 MB in float32. Beyond, rows are computed as needed.
@@ -66,8 +66,7 @@ def _fresh_errors(
     def add(number: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         (total, excess, squares), j = sums, at(used, number)
         term = -at(beta, j) * row(j)
-        following = total + (term - excess)
-        return following, following - total - (term - excess), squares + (at(scale, j) * term) ** 2
+        return *add_exactly(total, excess, term), squares + (at(scale, j) * term) ** 2
 
     zeros = jnp.zeros_like(target)
     errors, _, squares = lax.fori_loop(0, jnp.count_nonzero(beta), add, (target, zeros, zeros))
@@ -104,8 +103,8 @@ def solve(kernel: Kernel, X: Array, problem: DualProblem, tol: Array, max_steps:
         # The first round takes no step: it only computes the errors and judges the start.
         is_first = failures < 0
         allowed = jnp.minimum(_ROUND_STEPS * len(scale), max_steps - point.steps) * ~is_first
-        advance = partial(step, row, diagonal, problem, goal)
-        beta, _, taken = descend(advance, problem, Position(point.beta, point.errors), allowed)
+        advance = partial(step, Matrix(row, diagonal), problem, goal)
+        beta, _, taken, *_ = descend(advance, problem, Position(point.beta, point.errors), allowed)
         errors, spreads = _fresh_errors(row, scale, problem.target, beta)
         noise = _error_rounding(kernel, scale, diagonal, beta, problem.target - errors, spreads)
         # Only rows in the solution can set the gap.

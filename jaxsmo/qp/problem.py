@@ -1,6 +1,6 @@
 """The one dual problem that every model reduces to."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,11 @@ class DualProblem(NamedTuple):
 
     def take(self, variables: Indices) -> "DualProblem":
         """Return the problem restricted to some variables."""
-        fields = [field.take(variables, axis=-1) for field in self[:6]]
-        return DualProblem._make([*fields, self.unit, self.margin])
+        return self.through(lambda field: field.take(variables, axis=-1))
+
+    def through(self, cut: Any) -> "DualProblem":
+        """Apply `cut` to each field whose last axis is the variables."""
+        return DualProblem._make([*map(cut, self[:6]), self.unit, self.margin])
 
     def over(self, rows: Indices) -> "DualProblem":
         """Renumber the samples: what was row i is now `rows[i]`."""

@@ -20,7 +20,7 @@ from jaxsmo.qp.solution import Status
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.folds import Fold
 from jaxsmo.search.tables import Table
-from jaxsmo.solvers import swarm
+from jaxsmo.solvers import crowd
 from jaxsmo.solvers.ladders import Engine, Ladders, Rung
 from jaxsmo.solvers.settings import Settings
 
@@ -100,12 +100,12 @@ class Poser:
         if self._kernel is None:
             self._kernel = number, table.kernel(model, rows, weight)
         elif candidate.kernel_varies and self._kernel[0] != number:
-            gamma = table.quick_gamma(rows, weight) if len(rows) <= swarm.LARGEST else None
+            gamma = table.quick_gamma(rows, weight) if len(rows) <= crowd.LARGEST else None
             last: Any = self._kernel[1]
             kernel = replace(last, gamma=gamma) if gamma else table.kernel(model, rows, weight)
             self._kernel = number, kernel
         key = None
-        is_small = len(rows) <= swarm.LARGEST
+        is_small = len(rows) <= crowd.LARGEST
         if is_small and not needs_model and y is not None and y.ndim == 1 and not table.is_weighted:
             # In the order of their labels, most folds and permutations pose the same problems.
             order = y.argsort(kind="stable")
@@ -138,7 +138,8 @@ class Batch:
         self._served = table.dots.serve(source, values, self._settings.cache_bytes // 2)
         if self._served is not source:
             self._settings = replace(self._settings, cache_bytes=self._settings.cache_bytes // 2)
-        self.is_crowd = swarm.can_serve(self._served) and swarm.is_crowd(
+        self.is_crowd = crowd.suits(
+            self._served,
             [problem for job in jobs for problem in job.rung.problems],
             [job.rung.scored for job in jobs],
         )
@@ -164,8 +165,6 @@ class Batch:
     def _solve_ladders(self, settings: Settings) -> None:
         source, may_warm_start = self._served, self._candidate.may_warm_start
         engine: Engine = partial(self._candidate.model._solve, source)
-        if may_warm_start and source.backend.is_cpu and swarm.can_serve(source):
-            engine = partial(swarm.Swarm(source).solve, otherwise=engine)
         ladders = grouped(self.jobs, lambda job: (job.number, job.candidate.ladder_key))
         Ladders(source, engine, settings, may_warm_start).climb(
             [sorted((job.rung for job in jobs), key=lambda rung: rung.height) for jobs in ladders]
@@ -174,11 +173,11 @@ class Batch:
     def _solve_crowd(self, settings: Settings) -> None:
         jobs = [job for job in self.jobs for _ in job.rung.problems]
         lanes = [
-            swarm.Lane(job.kernel if job.candidate.kernel_varies else None, p, job.rung.scored)
+            crowd.Lane(job.kernel if job.candidate.kernel_varies else None, p, job.rung.scored)
             for job in self.jobs
             for p in job.rung.problems
         ]
-        results = swarm.Swarm(self._served).solve_crowd(lanes, settings)
+        results = crowd.solve(self._served, lanes, settings)
         for job, lane, (end, values) in zip(jobs, lanes, results, strict=True):
             if int(end.status) == Status.RUNNING and job.candidate.may_warm_start:
                 source = job.own(self.source)

@@ -16,13 +16,12 @@ from jaxsmo.gram.sources import Source
 from jaxsmo.gram.tiled import TiledGram
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.solvers import primal, swarm
+from jaxsmo.solvers import primal
 from jaxsmo.solvers.block import run_tracks
-from jaxsmo.solvers.choice import BLOCK_SIZES
 from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.track import Track
-from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, solve_whole
+from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, largest, solve_whole
 
 # Nanoseconds per value above which finding repeated rows in each request pays.
 _WORTH_MERGING = 0.5
@@ -30,7 +29,7 @@ _WORTH_MERGING = 0.5
 _USUAL_COLUMNS = 1500
 # Variables of the problems that advance together; each takes about a hundred bytes.
 _TEAM_VARIABLES = 1 << 21
-# Small problems of one size that repay compiling a program that both builds and solves them.
+# Small problems that repay compiling a program of their own.
 _MANY = 12
 # Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
 _CALLS_PER_JOB = 4
@@ -38,8 +37,6 @@ _CALLS_PER_JOB = 4
 # Numbers of some problems, and the work that solves them or gives some up.
 Job = tuple[list[int], Callable[[], Sequence[Solution | None]]]
 Attempt = Callable[[list[DualProblem], Settings], Sequence[Solution | None]]
-# Solves problems of at most a given size.
-Solver = Callable[[int, list[DualProblem], Settings], list[Solution]]
 
 
 def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solution]:
@@ -97,34 +94,19 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
 
 
 def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
-    groups = by_size(problems)
-    if sum(map(len, groups.values())) < len(problems) and not source.is_linear:
-        # The block driver's programs are needed anyway, and a few tiny problems repay no others.
-        groups = {q: ns for q, ns in groups.items() if len(ns) >= _MANY or q > BLOCK_SIZES[0]}
-    jobs: list[Job] = []
-
-    def add(solver: Solver, numbers: list[int], size: int, step: int) -> None:
-        teams = (numbers[start : start + step] for start in range(0, len(numbers), step))
-        jobs.extend(_job(team, partial(solver, size), problems, settings) for team in teams)
-
-    def rows_of(numbers: list[int]) -> Indices:
-        return union([problems[number].sample for number in numbers])
-
-    # Problems over different rows have no matrix to share, so each builds its own where it runs.
-    apart = [size for size, ns in groups.items() if len(ns) >= _MANY and len(rows_of(ns)) > size]
-    if apart and source.can_cache and swarm.can_serve(source):
-        solver: Solver = swarm.Swarm(source).solve_sized
-        for size in apart:
-            numbers = groups.pop(size)
-            add(solver, numbers, size, min(swarm.FEW, -(-len(numbers) // source.workers)))
-    if groups:
-        values = sum(len(numbers) * size**2 for size, numbers in groups.items())
-        rows = rows_of([number for numbers in groups.values() for number in numbers])
-        gram = _stored_if_cheaper(source, rows, values, settings)
-        for size, numbers in groups.items():
-            lanes = lane_count(gram.backend, size, len(numbers))
-            solver = partial(solve_whole, gram, source.rounding_scale, lanes)
-            add(solver, numbers, size, _CALLS_PER_JOB * lanes)
+    backend, groups = source.exact.backend, by_size(source.exact, problems)
+    count = sum(map(len, groups.values()))
+    # If the block driver's programs are needed anyway, a few small problems repay no others.
+    if not count or (count < min(len(problems), _MANY) and not source.is_linear):
+        return []
+    values = sum(len(numbers) * size**2 for size, numbers in groups.items())
+    rows = union([problems[number].sample for numbers in groups.values() for number in numbers])
+    gram, jobs = _stored_if_cheaper(source, rows, values, settings), []
+    for size, numbers in sorted(groups.items(), reverse=True):
+        lanes = lane_count(backend, size, len(numbers))
+        attempt = partial(solve_whole, gram, source.rounding_scale, lanes, size)
+        for start in range(0, len(numbers), step := _CALLS_PER_JOB * lanes):
+            jobs.append(_job(numbers[start : start + step], attempt, problems, settings))
     return jobs
 
 
@@ -135,7 +117,7 @@ def _primal_jobs(source: Source, problems: dict[int, DualProblem], settings: Set
     return [
         _job([number], attempt, problems, settings)
         for number, problem in problems.items()
-        if len(problem.sample) > WHOLE_SIZES[-1] and primal.suits(source, problem, settings)
+        if len(problem.sample) > largest(source.exact) and primal.suits(source, problem, settings)
     ]
 
 

@@ -3,13 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
-from jaxsmo.arrays import fitting
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.qp.solution import Solution
 from jaxsmo.solvers.choice import BLOCK_SIZES
-from jaxsmo.solvers.lanes import Block, kernel_blocks, lane_count, solve_blocks
+from jaxsmo.solvers.lanes import Block, Lanes, lane_count, padded_size
 from jaxsmo.solvers.requests import Request, Solved
 from jaxsmo.solvers.track import Track
 
@@ -20,28 +17,28 @@ def _serve_products(gram: Gram, requests: dict[int, list[Product]]) -> dict[int,
 
 
 def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
-    by_size = defaultdict(list)
+    backend, by_size = gram.backend, defaultdict(list)
     for number, block in requests.items():
-        by_size[fitting(len(block.problem.sample), BLOCK_SIZES)].append(number)
-    if gram.backend.is_split or not gram.backend.is_cpu:  # there a call costs more than padding
+        by_size[padded_size(backend, len(block.problem.sample), BLOCK_SIZES)].append(number)
+    if not backend.is_lone_cpu:  # there a call costs more than padding
         by_size = defaultdict(list, {max(by_size): list(requests)})
     answers = {}
     for size, waiting in by_size.items():
-        lanes = lane_count(gram.backend, size, len(waiting))
-        for first in range(0, len(waiting), lanes):
-            numbers = waiting[first : first + lanes]
+        count = lane_count(backend, size, len(waiting))
+        for first in range(0, len(waiting), count):
+            numbers = waiting[first : first + count]
             blocks = [requests[number] for number in numbers]
-            K = kernel_blocks(gram, [block.problem.sample for block in blocks], lanes, size)
-            _, end = solve_blocks(gram.backend, K, blocks, lanes)
+            samples = [block.problem.sample for block in blocks]
+            is_complete = any(block.wants_matrix for block in blocks)
+            lanes = Lanes(gram, samples, count, size, is_complete=is_complete)
+            _, end = lanes.solve(blocks)
             for lane, (number, block) in enumerate(zip(numbers, blocks, strict=True)):
                 used = slice(len(block.problem.sample))
-                matrix = (
-                    np.asarray(K)[lane % len(K), used, used].copy() if block.wants_matrix else None
-                )
+                matrix = lanes.matrix(lane)[used, used].copy() if block.wants_matrix else None
                 answers[number] = Solved(
                     end.beta[lane, used], end.errors[lane, used], int(end.steps[lane]), matrix
                 )
-            gram.backend.recycle(K)
+            lanes.close()
     return answers
 
 

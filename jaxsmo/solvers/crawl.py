@@ -13,8 +13,6 @@ from jaxsmo.solvers.requests import Course, Products
 
 # Steps for each place in a block, or each variable of a problem, after which it is crawling.
 BLOCK_STEPS, _PROBLEM_STEPS = 60, 30
-# Steps for each place in a block after which a program with leaps repays its compilation.
-SLOW_STEPS = 2
 # Steps for each place between exact solves on the free variables, at least.
 _POLISHED_STEPS = 5
 # Rounds without a better gap or objective after which a problem has stalled.
@@ -31,7 +29,7 @@ class Crawl:
 
     def __init__(self, count: int, diagonal: Callable[[], Floats], steps: int) -> None:
         self._count, self._diagonal = count, diagonal
-        self.is_slow = self.is_crawling = self.has_stalled = False
+        self.is_crawling = self.has_stalled = False
         self._steps, self._work, self._next_restart = 0, 0.0, 0.0
         self._best_gap, self._idle_rounds, self._gained = np.inf, 0, 0.0
         if steps:
@@ -46,7 +44,6 @@ class Crawl:
     def record(self, size: int, steps: int, *, gap: float, gain: float) -> None:
         """Account for a block that began at `gap` and lowered the objective by `gain`."""
         self._steps += steps
-        self.is_slow |= steps > SLOW_STEPS * size
         self._work += _ROUND_COST + steps * size * _STEP_COST
         self._gained += abs(gain)
         is_better = gap < 0.9 * self._best_gap or gain > 1e-13 * self._gained

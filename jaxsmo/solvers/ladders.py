@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices, fitting
+from jaxsmo.arrays import Floats, Indices
 from jaxsmo.gram.base import Product, merged
 from jaxsmo.gram.sources import Source
+from jaxsmo.loops import WINDOW
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
@@ -49,12 +50,8 @@ class Rung:
 def _room(needed: int, count: int) -> int:
     """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
     wanted = int(_PLACES_PER_VECTOR * needed) + _SPARE_PLACES
-    size = fitting(wanted, WHOLE_SIZES)
-    return size if wanted <= size < count else 0
-
-
-def _product(rows: Indices, sample: Indices, beta: Floats) -> Product:
-    return Product(rows, *merged(sample, beta))
+    size = -(-wanted // WINDOW) * WINDOW
+    return size if size <= WHOLE_SIZES[-1] and size < count else 0
 
 
 class _Climber:
@@ -82,7 +79,7 @@ class _Climber:
             self.solution, self.is_done = self.solution._replace(steps=np.asarray(0)), True
             return
         if self.errors is None and _room(vectors, len(problem.sample)):
-            self.pending = _product(problem.sample, last.sample, beta)
+            self.pending = Product(problem.sample, *merged(last.sample, beta))
         if not is_above:
             beta = np.bincount(last.sample, beta, problem.sample.max() + 1)[problem.sample]
         is_scaled = self.rung.height > 0 and np.isfinite(ratio)
@@ -116,7 +113,7 @@ class _Climber:
         self.is_done = self.part is None or end.status != Status.CONVERGED
         if not self.is_done:
             self.problem = self.problem._replace(start=beta)
-            self.pending = _product(sample, sample, beta)
+            self.pending = Product(sample, *merged(sample, beta))
 
 
 @dataclass
@@ -143,7 +140,7 @@ class Ladders:
         by_rows = defaultdict(list)
         for rung in (rung for ladder in ladders for rung in ladder):
             for problem, end in zip(rung.problems, rung.solutions, strict=True):
-                product = _product(rung.scored, problem.sample, end.beta)
+                product = Product(rung.scored, *merged(problem.sample, end.beta))
                 by_rows[rung.scored.tobytes()].append((rung, product))
         for requests in by_rows.values():
             found = self.source.exact.times_each([product for _, product in requests])

@@ -1,28 +1,28 @@
-"""Solves many small dense problems at once, one to each lane of a device call."""
+"""Solves many small dense problems at once, one to each lane of a device call.
 
-from collections.abc import Callable
+An accelerator steps the lanes together, under `vmap`. A lone CPU takes them in turn: see `arena`.
+"""
+
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, bucket
+from jaxsmo.arrays import Floats, Indices, bucket, fitting
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram
-from jaxsmo.pairs.update import at
+from jaxsmo.gram.square import SIDE, Square
+from jaxsmo.loops import WINDOW, at
 from jaxsmo.qp.problem import DualProblem, stack
-from jaxsmo.solvers.device import Goal, Iterate, descend, step
+from jaxsmo.solvers import arena
+from jaxsmo.solvers.device import Goal, Iterate, Matrix, descend, step
 from jaxsmo.solvers.momentum import Position
 
-# Variables across the lanes of one call. A CPU takes enough
-# to spread the cost of the call; an accelerator takes what its memory suits.
-_CPU_VARIABLES, _ACCELERATOR_VALUES = 2048, 1 << 26
-_MOST_LANES = 1024
-# Full calls that repay compiling a program for them on a CPU.
-_CPU_CALLS = 4
+# Kernel values and lanes in one call on an accelerator: what its memory suits.
+_CALL_VALUES, _MOST_LANES = 1 << 26, 1024
 
 
 class Block(NamedTuple):
@@ -34,39 +34,33 @@ class Block(NamedTuple):
     floor: float
     max_steps: int
     wants_matrix: bool = False
-    may_leap: bool = True
+
+
+def padded_size(backend: Backend, count: int, sizes: tuple[int, ...]) -> int:
+    """Return a lane's size for `count` variables: one of `sizes`, where each is its own program."""
+    return -(-count // WINDOW) * WINDOW if backend.is_lone_cpu else fitting(count, sizes)
 
 
 def lane_count(backend: Backend, size: int, waiting: int) -> int:
-    """Return how many lanes to use: one of very few counts, since each is its own program."""
+    """Return the lanes of a call: on an accelerator one of very few counts, each a program."""
+    if backend.is_lone_cpu:
+        return SIDE // size
+    if waiting == 1:
+        return 1
+    most = min(max(_CALL_VALUES // size**2, 1), _MOST_LANES)
     if backend.is_split:
-        devices, one = len(backend.devices), Backend(backend.devices[:1], backend.platform)
-        share = -(-waiting // devices)
-        return 1 if waiting == 1 else devices * min(lane_count(one, size, share), bucket(share, 1))
-    if backend.is_cpu:
-        lanes = max(_CPU_VARIABLES // size, 1) if size <= 512 else 1
-        return lanes if waiting >= _CPU_CALLS * lanes else 1
-    most = min(max(_ACCELERATOR_VALUES // size**2, 1), _MOST_LANES)
-    return 1 if waiting == 1 else min(16, most) if waiting <= 32 else most
+        devices = len(backend.devices)
+        return devices * min(most, bucket(-(-waiting // devices), 1))
+    return min(16, most) if waiting <= 32 else most
 
 
-class _Lane(NamedTuple):
-    first_row: Array  # of its matrix, among the rows of all
-    diagonal: Array
-    problem: DualProblem
-    goal: Array
-    start: Position
+def are_alike(samples: list[Indices]) -> bool:
+    """Whether problems are over the same rows."""
+    return all(np.array_equal(samples[0], other) for other in samples[1:])
 
 
 def _solve_lanes(
-    K: Array,
-    problem: DualProblem,
-    errors: Array | None,
-    goals: Array,
-    max_steps: Array,
-    *,
-    in_turn: bool,
-    may_leap: bool,
+    K: Array, problem: DualProblem, errors: Array | None, goals: Array, max_steps: Array
 ) -> Iterate:
     """Return where each lane ends; in place of its errors, their change computed afresh.
 
@@ -78,64 +72,74 @@ def _solve_lanes(
     def effect(change: Array) -> Array:
         return -(K * change.astype(K.dtype)[:, None, :]).sum(2)
 
-    def advance(lane: _Lane, state: Iterate) -> Iterate:
-        def row(i: Array) -> Array:
-            return at(rows, lane.first_row + i)
+    def advance(
+        first: Array, diagonal: Array, own: DualProblem, goal: Array, state: Iterate
+    ) -> Iterate:
+        return step(Matrix(lambda i: at(rows, first + i), diagonal), own, Goal(*goal), state)
 
-        return step(row, lane.diagonal, lane.problem, Goal(*lane.goal), state)
-
-    def solve(lane: _Lane, advance: Callable[[_Lane, Iterate], Iterate] = advance) -> Iterate:
-        moves = partial(advance, lane)
-        return descend(moves, lane.problem, lane.start, max_steps, may_leap=may_leap)
-
-    lanes = _Lane(
-        jnp.arange(count, dtype=jnp.int32) % len(K) * size,
-        jnp.broadcast_to(K[:, jnp.arange(size), jnp.arange(size)], (count, size)),
-        problem,
-        goals,
-        Position(
-            problem.start, problem.target + effect(problem.start) if errors is None else errors
-        ),
-    )
-    if count == 1:  # a loop round it would only take longer to compile
-        end = Iterate(*(field[None] for field in solve(jax.tree.map(lambda one: one[0], lanes))))
-    else:
-        end = lax.map(solve, lanes) if in_turn else solve(lanes, jax.vmap(advance))
+    firsts = jnp.arange(count, dtype=jnp.int32) % len(K) * size
+    diagonals = jnp.broadcast_to(K[:, jnp.arange(size), jnp.arange(size)], (count, size))
+    moves = partial(jax.vmap(advance), firsts, diagonals, problem, goals)
+    start = problem.target + effect(problem.start) if errors is None else errors
+    end = descend(moves, problem, Position(problem.start, start), max_steps)
     return end._replace(errors=effect(end.beta if errors is None else end.beta - problem.start))
 
 
-def kernel_blocks(gram: Gram, samples: list[Indices], lanes: int, size: int) -> AnyArray:
-    """Return the padded kernel matrices of some sets of rows: just one, if all are the same."""
-    if all(np.array_equal(samples[0], other) for other in samples[1:]):
-        samples, lanes = samples[:1], 1
-    index = np.full((lanes, size), samples[0][0])
-    for lane, sample in enumerate(samples):
-        index[lane, : len(sample)] = sample
-    return gram.blocks(index)
+class Lanes:
+    """The kernel values of up to `count` sets of at most `size` rows; sets that are alike share.
 
+    Unless `is_complete`, a CPU may produce only the values that solving comes to need.
+    """
 
-def solve_blocks(
-    backend: Backend, K: AnyArray, blocks: list[Block], lanes: int
-) -> tuple[DualProblem, Iterate]:
-    """Run the device driver on padded blocks; return them as a batch with where each ended."""
-    dtype, size = np.float64 if backend.has_float64 else np.float32, K.shape[-1]
-    batch = stack([block.problem for block in blocks], lanes, size, dtype)
-    is_whole = blocks[0].errors is None
-    errors = batch.target if is_whole else np.zeros((lanes, size))
-    goals = np.zeros((lanes, 2), dtype)
-    for lane, block in enumerate(blocks):
-        goals[lane] = block.tol, block.floor
-        if block.errors is not None:
-            errors[lane, : len(block.errors)] = block.errors
-    max_steps = np.int32(min(block.max_steps for block in blocks))
-    start = None if is_whole else errors.astype(K.dtype)
-    arguments = K, batch, start, goals, max_steps
-    # A CPU runs the steps of one lane, whose reads are plain slices, several times as fast.
-    static = {"in_turn": backend.is_cpu, "may_leap": any(b.may_leap for b in blocks)}
-    if backend.is_split and lanes > 1:
-        is_split = len(K) > 1, True, True, True, False
-        end = backend.run_split(_solve_lanes, is_split, *arguments, **static)
-    else:
-        end = backend.run(_solve_lanes, *arguments, **static)
-    beta, effect, steps = (np.asarray(field) for field in end)
-    return batch, Iterate(beta, errors + effect, steps)
+    def __init__(
+        self, gram: Gram, samples: list[Indices], count: int, size: int, *, is_complete: bool
+    ) -> None:
+        self._backend, self._count, self._size = gram.backend, count, size
+        self._dtype, self._is_shared = gram.dtype, are_alike(samples)
+        samples = samples[:1] if self._is_shared else samples
+        is_fixed = not (self._is_shared or self._backend.is_lone_cpu)
+        index = np.full((count if is_fixed else len(samples), size), samples[0][0])
+        for lane, sample in enumerate(samples):
+            index[lane, : len(sample)] = sample
+        if self._backend.is_lone_cpu:
+            self._values = gram.square(index, is_complete=is_complete)
+        else:
+            self._values = gram.blocks(index)
+
+    def solve(self, blocks: list[Block]) -> tuple[DualProblem, Iterate]:
+        """Run the device driver; return the blocks as a padded batch, and where each ended."""
+        backend, values = self._backend, self._values
+        dtype = np.float64 if backend.has_float64 else np.float32
+        count = len(blocks) if isinstance(values, Square) else self._count
+        batch = stack([block.problem for block in blocks], count, self._size, dtype)
+        is_whole = blocks[0].errors is None
+        errors = batch.target if is_whole else np.zeros((count, self._size))
+        goals = np.zeros((count, 2), dtype)
+        for lane, block in enumerate(blocks):
+            goals[lane] = block.tol, block.floor
+            if block.errors is not None:
+                errors[lane, : len(block.errors)] = block.errors
+        max_steps = np.int32(min(block.max_steps for block in blocks))
+        work = batch, None if is_whole else errors.astype(self._dtype), goals, max_steps
+        if isinstance(values, Square):
+            self._values, end = arena.solve(backend, values, *work, is_shared=self._is_shared)
+        elif backend.is_split and count > 1:
+            is_split = not self._is_shared, True, True, True, False
+            end = backend.run_split(_solve_lanes, is_split, values, *work)
+        else:
+            end = backend.run(_solve_lanes, values, *work)
+        beta, effect, steps = map(np.asarray, end[:3])
+        return batch, Iterate(beta, errors + effect, steps)
+
+    def matrix(self, lane: int) -> Floats:
+        """Return a view of a lane's (size, size) values, which must be complete."""
+        lane *= not self._is_shared
+        if not isinstance(self._values, Square):
+            return np.asarray(self._values)[lane]
+        part = slice(lane * self._size, (lane + 1) * self._size)
+        return np.asarray(self._values.store)[part, part]
+
+    def close(self) -> None:
+        """Give the values' memory up for the next call."""
+        if isinstance(self._values, Square):
+            self._backend.recycle(self._values.store)

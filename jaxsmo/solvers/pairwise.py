@@ -13,7 +13,7 @@ from jaxsmo.backend import Backend
 from jaxsmo.gram.sources import Source
 from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.pairs.rules import Pair, Rule, SecondOrder, View, as_rule
-from jaxsmo.pairs.update import take_step
+from jaxsmo.pairs.update import as_row, take_step
 from jaxsmo.qp import optimality
 from jaxsmo.qp.formulations import c_svc
 from jaxsmo.qp.problem import DualProblem, stack
@@ -173,9 +173,8 @@ class PairwiseSMO:
                 padded(vector, len(problem.target))
                 for vector in (view.beta, view.errors, view.row(i), view.row(j))
             )
-            result = state.source.exact.backend.run(
-                take_step, problem, beta, errors, (np.int32(i), np.int32(j)), tuple(rows)
-            )
+            move = (np.int32(i), np.int32(j)), tuple(map(as_row, rows))
+            result = state.source.exact.backend.run(take_step, problem, beta, errors, *move)
             beta, errors = (np.asarray(vector)[:count] for vector in result)
             distance = max(beta[i] - view.beta[i], view.beta[j] - beta[j])
             view.moved = bool(distance > 0 and distance >= state.min_move)

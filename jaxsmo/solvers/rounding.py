@@ -17,6 +17,12 @@ def spread(scale: AnyArray, weights: AnyArray) -> AnyArray:
     return namespace(weights).sqrt(((scale * weights) ** 2).sum(-1))
 
 
+def add_exactly(total: AnyArray, excess: AnyArray, term: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Add a term to Kahan's sum, whose `total` is too large by its `excess`."""
+    following = total + (term - excess)
+    return following, following - total - (term - excess)
+
+
 def gap_rounding(problem: DualProblem, scale: AnyArray, beta: AnyArray) -> AnyArray:
     """Estimate the error of a gap computed afresh in the dtype of `beta`.
 

@@ -194,7 +194,7 @@ class Track:
         floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
         limit = crawl.step_limit(size, int(optimality.is_free(part, part.start).sum()))
         allowed = int(min(limit, self.settings.max_steps - self.steps))
-        block = Block(part, errors, 0.0, floor, allowed, crawl.is_crawling, crawl.is_slow)
+        block = Block(part, errors, 0.0, floor, allowed, crawl.is_crawling)
         solved: Solved = yield Request(block, self.is_exact)
         self.steps, self._last_steps = self.steps + solved.steps, solved.steps
         beta, new_errors = solved.beta, solved.errors

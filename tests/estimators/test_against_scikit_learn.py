@@ -133,7 +133,7 @@ def _infeasible(model):
 # On the checks' random labels NuSVC's margin is so thin that 1e-10 of it is below rounding.
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @parametrize_with_checks(
-    [getattr(jaxsmo, n)(tol=1e-10, **({"nu": 0.3} if n == "NuSVC" else {})) for n in NAMES],
+    [getattr(jaxsmo, n)(tol=1e-10, **({"nu": 0.33} if n == "NuSVC" else {})) for n in NAMES],
     expected_failed_checks=_infeasible,
 )
 def test_estimator_checks(estimator, check):

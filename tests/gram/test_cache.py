@@ -9,7 +9,9 @@ from jaxsmo.gram.base import Product
 from jaxsmo.gram.cache import CachedGram
 from jaxsmo.gram.host import HostGram
 from jaxsmo.gram.sources import Source
+from jaxsmo.gram.square import Gathered
 from jaxsmo.kernels import RBF
+from jaxsmo.loops import Window
 
 X = np.random.default_rng(0).normal(size=(2300, 3))
 K = rbf_kernel(X, gamma=0.5)
@@ -29,7 +31,6 @@ def test_any_run_of_requests_gives_the_true_products(seed, columns):
             K[np.ix_(rows, others)] @ weights,
             atol=1e-12,
         )
-    assert_allclose(cache.blocks(held[None, :64])[0], K[np.ix_(held[:64], held[:64])], atol=1e-12)
 
 
 def test_the_whole_matrix_is_filled_from_one_triangle():
@@ -54,7 +55,9 @@ def test_values_past_two_to_the_31_are_indexed_correctly():
     chosen = rows[-64:]
     cache.fetch(chosen)
     assert cache._slot[chosen].min() * 47_104 > 2**31
-    assert_allclose(cache.blocks(chosen[None])[0], source.tile(chosen, chosen))
+    reader = cache.square(chosen[None], is_complete=False).reader
+    values = cache.backend.run(Gathered.values, reader, np.int32(5), Window())
+    assert_allclose(values[:64], source.tile(chosen, chosen)[:, 5])
     assert_allclose(
         cache.times(Product(rows, chosen, np.ones(64))), source.tile(rows, chosen).sum(1)
     )

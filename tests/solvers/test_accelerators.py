@@ -55,7 +55,7 @@ def test_programs_are_sound_for_the_platform(pretend, kept_sparse, device):
     for model, rows, y in cases:
         model.set_params(device=device).fit(rows, y)
         assert model.converged_ and true_gap(model, rows, y) <= 1e-3
-    assert {"_solve_lanes", "_blocks", "_add_tile"} <= {name for name, *_ in pretend}
+    assert {"_solve_lanes", "_joined_blocks", "_add_tile"} <= {name for name, *_ in pretend}
     products = [
         line for text in pretend.values() for line in text.splitlines() if "dot_general " in line
     ]
@@ -93,8 +93,8 @@ def test_an_array_on_the_accelerator_is_used_in_place(pretend, monkeypatch):
         DeviceMatrix, "fetch", lambda s, rows: fetched.append(rows) or fetch(s, rows)
     )
     y, weight = X[:, 0] > 0, np.arange(len(X)) % 50
-    model = SVC(device="gpu").fit(jnp.asarray(X, jnp.float32), y, sample_weight=weight)
-    expected = SVC().fit(X, y, sample_weight=weight)
+    model = SVC(device="gpu", tol=1e-4).fit(jnp.asarray(X, jnp.float32), y, sample_weight=weight)
+    expected = SVC(tol=1e-4).fit(X, y, sample_weight=weight)
     assert fetched and max(map(len, fetched)) < len(X) / 2
     np.testing.assert_allclose(model.decision_function(X), expected.decision_function(X), atol=5e-3)
     fetched.clear()

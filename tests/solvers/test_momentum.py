@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from sklearn.metrics.pairwise import rbf_kernel
 
-from jaxsmo.pairs.update import at
+from jaxsmo.loops import at
 from jaxsmo.qp import formulations
-from jaxsmo.solvers.device import Goal, descend, step
+from jaxsmo.solvers.device import Goal, Matrix, descend, step
 from jaxsmo.solvers.momentum import Position
 from tests.truth import box_gap
 
@@ -23,11 +23,12 @@ def solve(problem, tol, may_leap, most=10**6):
     start = Position(problem.start, problem.target - matrix @ problem.start)
 
     def run(matrix, problem, start):
-        advance = partial(step, partial(at, matrix), matrix.diagonal(), problem, Goal(tol, 0.0))
+        values = Matrix(partial(at, matrix), matrix.diagonal())
+        advance = partial(step, values, problem, Goal(tol, 0.0))
         return descend(advance, problem, start, most, may_leap=may_leap)
 
     with jax.enable_x64(True):
-        beta, _, steps = map(np.asarray, jax.jit(run)(matrix, problem, start))
+        beta, _, steps = map(np.asarray, jax.jit(run)(matrix, problem, start)[:3])
     errors = problem.target - matrix @ beta
     assert np.abs(problem.groups @ (beta - problem.start)).max() < 1e-12 * np.abs(beta).sum()
     gaps = [box_gap(errors[g], beta[g], problem.lower[g], problem.upper[g]) for g in problem.groups]

@@ -1,0 +1,126 @@
+"""The kernel values of a CPU's blocks, in one square store whose shape never changes.
+
+The blocks of a call lie along its diagonal. The store is filled beforehand, or else the solver
+fills it through a reader, with just the rows of the variables that it moves.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray, Indices, padded
+from jaxsmo.backend import as_one_kernel
+from jaxsmo.gram.codes import Coded, dense_values
+from jaxsmo.kernels import Kernel
+from jaxsmo.loops import WINDOW, Span, Window, at, write
+
+# Variables in one call. Rows are a little longer, or they would compete for the same cache sets.
+SIDE = 2048
+SHAPE = (SIDE, SIDE + 16)
+# The smallest tile on which a matrix product runs at nearly its full rate.
+TILE = 256
+# Rows of a tile that are transposed at a time, which stay in the first-level cache.
+_STRIP = 32
+_MOST_TILES = (SIDE // TILE) ** 2
+
+
+class Computed(NamedTuple):
+    """Reads values by computing them from (SIDE, d) narrow rows."""
+
+    kernel: Kernel
+    rows: AnyArray
+    squares: AnyArray = None  # (SIDE,)
+    columns: AnyArray = None  # (SIDE / WINDOW, d, WINDOW)
+
+    def prepared(self, span: Span) -> "Computed":
+        """Add the forms in which the span's rows are read."""
+
+        def turn(cut: Window, columns: Array) -> AnyArray:
+            rows = lax.dynamic_slice_in_dim(self.rows, cut.first, WINDOW)
+            return lax.dynamic_update_index_in_dim(columns, rows.T, cut.number, 0)
+
+        dtype, width = self.rows.dtype, self.rows.shape[1]
+        columns = span.loop(turn, jnp.zeros((SIDE // WINDOW, width, WINDOW), dtype))
+        squares = span.fill(
+            jnp.zeros(SIDE, dtype), lambda cut, _: (at(columns, cut.number) ** 2).sum(0)
+        )
+        return self._replace(squares=squares, columns=columns)
+
+    def diagonal(self, cut: Window) -> Array:
+        return self.kernel.from_dots(*[cut(self.squares)] * 3)
+
+    def values(self, i: Array, cut: Window) -> Array:
+        dots = (at(self.columns, cut.number) * at(self.rows, i)[:, None]).sum(0)
+        # Fused with the reads, a float64 exponential keeps XLA from vectorising them.
+        formula = as_one_kernel(type(self.kernel).from_dots)
+        return formula(self.kernel, dots, cut(self.squares), at(self.squares, i))
+
+
+class Gathered(NamedTuple):
+    """Reads values from a cache, in which value j of column i is at `starts[i] + places[j]`."""
+
+    cache: AnyArray
+    starts: AnyArray  # (SIDE,)
+    places: AnyArray  # (SIDE,)
+
+    def prepared(self, span: Span) -> "Gathered":
+        return self
+
+    def _read(self, index: Array) -> Array:
+        flat: Array = self.cache.ravel()
+        return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def diagonal(self, cut: Window) -> Array:
+        return self._read(cut(self.starts) + cut(self.places))
+
+    def values(self, i: Array, cut: Window) -> Array:
+        return self._read(at(self.starts, i) + cut(self.places))
+
+
+Reader = Computed | Gathered
+
+
+class Square(NamedTuple):
+    """A `SHAPE` store whose row i holds column i of the kernel, if there is no `reader`."""
+
+    store: AnyArray
+    reader: Reader | None = None
+
+
+def diagonal_tiles(lanes: int, size: int) -> tuple[Indices, np.int32]:
+    """Return the corners of the upper tiles that cover the blocks, padded, and their number."""
+    is_needed = np.zeros((SIDE // TILE,) * 2, bool)
+    for first in range(0, lanes * size, size):
+        part = slice(first // TILE, -(-(first + size) // TILE))
+        is_needed[part, part] = True
+    corners = TILE * np.argwhere(np.triu(is_needed))
+    return padded(corners, _MOST_TILES, np.int32), np.int32(len(corners))
+
+
+@as_one_kernel
+def _write_tile(store: Array, values: Array, top: Array, left: Array) -> Array:
+    def mirror(number: Array, store: Array) -> Array:
+        strip = lax.dynamic_slice_in_dim(values, number * _STRIP, _STRIP)
+        return write(store, strip.T, left, top + number * _STRIP)
+
+    strips = (top != left) * np.int32(TILE // _STRIP)
+    done: Array = lax.fori_loop(np.int32(0), strips, mirror, write(store, values, top, left))
+    return done
+
+
+def fill_tiles(spare: Array, kernel: Kernel, rows: AnyArray, corners: Array, count: Array) -> Array:
+    """Write the first `count` tiles, and their mirror images, of a (SIDE, d) operand's values."""
+
+    def side(first: Array) -> AnyArray:
+        if isinstance(rows, Coded):
+            return rows._replace(codes=lax.dynamic_slice_in_dim(rows.codes, first, TILE))
+        return lax.dynamic_slice_in_dim(rows, first, TILE)
+
+    def fill(number: Array, store: Array) -> Array:
+        top, left = at(corners, number)
+        return _write_tile(store, dense_values(kernel, side(top), side(left)), top, left)
+
+    store: Array = lax.fori_loop(0, count, fill, spare)
+    return store

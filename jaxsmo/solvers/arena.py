@@ -1,0 +1,168 @@
+"""Solves blocks in turn on a CPU, by one program for every size and number of them.
+
+The blocks lie side by side in arrays of a fixed length, and each pass covers only one's windows.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray, Floats, aligned, padded
+from jaxsmo.backend import Backend, as_one_kernel
+from jaxsmo.gram.square import SIDE, Reader, Square
+from jaxsmo.loops import WINDOW, Span, Window, at, write
+from jaxsmo.pairs.update import Row
+from jaxsmo.qp.problem import DualProblem
+from jaxsmo.solvers.device import Goal, Iterate, Matrix, descend, step
+from jaxsmo.solvers.momentum import Position
+from jaxsmo.solvers.rounding import add_exactly
+
+_MOST_LANES = SIDE // WINDOW
+
+
+class _Memo(NamedTuple):
+    """The rows that a reader has put into the store so far."""
+
+    store: Array
+    slots: Array  # (SIDE,) the store's row for each, or −1
+    used: Array
+
+
+@dataclass
+class _Lane(Matrix):
+    """The values of the block at `span`, which stand `shift` places earlier in the `square`."""
+
+    square: Square
+    span: Span
+    shift: Array
+
+    def _shifted(self, cut: Window) -> Window:
+        return cut._replace(first=cut.first - self.shift)
+
+    def own_values(self, cut: Window) -> Array:
+        (store, reader), cut = self.square, self._shifted(cut)
+        if reader is not None:
+            return reader.diagonal(cut)
+        index = cut.first + jnp.arange(WINDOW, dtype=jnp.int32)
+        values: Array = store.at[index, index].get(mode="promise_in_bounds")
+        return values
+
+    def fetch(self, memo: Any, i: Array, is_wanted: Array | bool = True) -> Any:
+        reader, i = self.square.reader, i - self.shift
+        if reader is None:
+            return memo
+
+        def read(memo: _Memo) -> _Memo:
+            def read_window(cut: Window, store: Array) -> Array:
+                cut = self._shifted(cut)
+                return write(store, reader.values(i, cut), memo.used, cut.first)
+
+            store = self.span.loop(read_window, memo.store)
+            return _Memo(store, write(memo.slots, memo.used, i), memo.used + 1)
+
+        # It runs once or not at all. Unlike a branch, a loop leaves the memo where it is.
+        return lax.while_loop(lambda memo: is_wanted & (at(memo.slots, i) < 0), read, memo)
+
+    def row(self, memo: _Memo | None, i: Array) -> Row:
+        i -= self.shift
+        store, slot = (self.square.store, i) if memo is None else (memo.store, at(memo.slots, i))
+        return lambda cut: lax.dynamic_slice(
+            store, (slot, self._shifted(cut).first), (1, cut.width), allow_negative_indices=False
+        )[0]
+
+    def effect(self, memo: Any, change: Array, out: Array) -> tuple[Any, Array]:
+        """Write −K `change` into the span of `out`, from just the rows that changed."""
+
+        def gather(j: Array, state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+            (memo, moved, count), is_moved = state, at(change, j) != 0
+            return self.fetch(memo, j, is_moved), write(moved, j, count), count + is_moved
+
+        start = memo, jnp.zeros(SIDE, jnp.int32), np.int32(0)
+        memo, moved, count = lax.fori_loop(*self.span, gather, start)
+
+        def total(cut: Window, old: Array) -> Array:
+            def add(number: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                j = at(moved, number)
+                return add_exactly(*sums, -at(change, j) * self.row(memo, j)(cut))
+
+            sums: tuple[Array, Array] = lax.fori_loop(0, count, add, (jnp.zeros_like(old),) * 2)
+            return sums[0]
+
+        return memo, self.span.fill(out, total)
+
+
+class _Work(NamedTuple):
+    """One call's blocks, in few arrays: each argument adds to the cost of a call."""
+
+    vectors: AnyArray  # (4, SIDE) lower, upper, start and errors
+    groups: AnyArray  # (g, SIDE)
+    scalars: AnyArray  # (_MOST_LANES, 3 + g) tol, floor, unit and margin
+    plan: AnyArray  # (5,) lanes, size, max_steps, whether they are whole, and share their rows
+
+
+@as_one_kernel
+def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[Any, ...]:
+    """Return the store if it was written, β, the change of the errors, and each lane's steps."""
+    (lower, upper, start, errors), (lanes, size, max_steps, is_whole, is_shared) = work[::3]
+    errors, origin = errors.astype(store.dtype), jnp.where(is_whole, 0, start)
+    square = Square(store, reader and reader.prepared(Span(np.int32(0), lanes * size)))
+    zeros = jnp.zeros_like(errors)
+
+    def solve(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        span, scalars = Span(number * size, (number + 1) * size), at(work.scalars, number)
+        lane = _Lane(None, zeros, square, span, span.first * is_shared)
+        lane.diagonal = span.fill(zeros, lambda cut, _: lane.own_values(cut))
+        problem = DualProblem(None, lower, upper, start, work.groups, None, scalars[2], scalars[3:])
+        advance = partial(step, lane, problem, Goal(*scalars[:2]), span=span)
+
+        def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            memo, beta, effect, steps = state
+            position = Position(beta, errors + effect)
+            end = descend(advance, problem, position, turn * max_steps, span, memo)
+            memo, effect = lane.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
+            return memo, end.beta, effect, write(steps, end.steps, number)
+
+        # A whole problem has a turn without steps first, which gives the errors at its start.
+        end: tuple[Any, ...] = lax.fori_loop(1 - is_whole, np.int32(2), take_turn, state)
+        return end
+
+    memo = reader and _Memo(store, jnp.full(SIDE, -1, jnp.int32), jnp.int32(0))
+    first = memo, start, zeros, jnp.zeros(_MOST_LANES, jnp.int32)
+    memo, *results = lax.fori_loop(np.int32(0), lanes, solve, first)
+    return memo and memo.store, *results
+
+
+def _solve_reading(spare: Array, reader: Reader, work: _Work) -> tuple[Any, ...]:
+    return _solve_in_turn(spare, reader, work)
+
+
+def solve(
+    backend: Backend,
+    square: Square,
+    batch: DualProblem,
+    errors: Floats | None,
+    goals: Floats,
+    max_steps: AnyArray,
+    *,
+    is_shared: bool,
+) -> tuple[Square, Iterate]:
+    """Return the square for further use, and each lane's end with the change of its errors."""
+    lanes, size = batch.start.shape
+    vectors, used = aligned((4, SIDE), np.float64, zero=True), slice(lanes * size)
+    fields = *batch[1:4], batch.target if errors is None else errors
+    vectors[:, used] = [field.ravel() for field in fields]
+    groups = np.zeros((batch.groups.shape[1], SIDE), bool)
+    groups[:, used] = np.hstack(batch.groups)
+    scalars = padded(np.column_stack([goals, batch.unit, batch.margin]), _MOST_LANES)
+    plan = np.array([lanes, size, max_steps, errors is None, is_shared], np.int32)
+    program = _solve_in_turn if square.reader is None else _solve_reading
+    store, beta, effect, steps = backend.run(
+        program, *square, _Work(vectors, groups, scalars, plan)
+    )
+    beta, effect = (np.asarray(vector)[used].reshape(lanes, size) for vector in (beta, effect))
+    square = square if store is None else square._replace(store=store)
+    return square, Iterate(beta, effect, np.asarray(steps)[:lanes])

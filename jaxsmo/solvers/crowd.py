@@ -1,0 +1,139 @@
+"""Solves hundreds of tiny problems over narrow, dense rows, each with its own kernel parameters.
+
+One device call builds each problem's matrix, solves it, judges it and scores its held-out rows, so
+the host spends next to nothing on it.
+"""
+
+import threading
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, is_sparse
+from jaxsmo.backend import as_one_kernel
+from jaxsmo.gram.sources import Source
+from jaxsmo.gram.stored import in_place_of
+from jaxsmo.kernels import Kernel
+from jaxsmo.loops import at
+from jaxsmo.qp.problem import DualProblem, stack
+from jaxsmo.qp.solution import Solution, conclude
+from jaxsmo.solvers import rounding
+from jaxsmo.solvers.crawl import BLOCK_STEPS
+from jaxsmo.solvers.device import Goal, Matrix, descend, step
+from jaxsmo.solvers.momentum import Position
+from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.track import AIM
+
+# Problems in one call, and the fewest that repay compiling a program for their own size.
+_CROWD = 128
+# Past this size the matrices leave the processor's cache, and warm starts gain more.
+LARGEST = 384
+# Sizes are rounded up to this, a whole number of vector registers.
+_GRAIN = 16
+# Past this many columns, gathering shared kernel values beats computing each problem's own.
+_WIDEST = 200
+
+_DISPATCH = threading.Lock()
+
+
+class Lane(NamedTuple):
+    """A problem, its kernel and the (h,) rows at which Kβ is wanted; or a batch of those."""
+
+    kernel: Any  # `None` for the source's own
+    problem: DualProblem
+    scored: AnyArray
+
+
+def suits(source: Source, problems: list[DualProblem], scored: list[Indices]) -> bool:
+    """Whether `solve` works on these rows, and the problems are so many and small that it pays."""
+    return (
+        source.is_tiled
+        and not is_sparse(source.X)
+        and source.X.shape[1] <= _WIDEST
+        and source.formula is source.kernel
+        and source.backend.has_float64
+        and not source.backend.is_split
+        and len(problems) >= _CROWD
+        and max(len(problem.sample) for problem in problems) <= LARGEST
+        and max(map(len, scored)) <= 2 * LARGEST
+    )
+
+
+class _Shared(NamedTuple):
+    kernel: Kernel  # the source's
+    rows: AnyArray  # (n, d)
+    scale: AnyArray  # (n,) of their rounding
+    tol: AnyArray
+    limit: AnyArray  # of the steps
+
+
+def _solution(K: Array, problem: DualProblem, scale: Array, tol: Array, limit: Array) -> Solution:
+    advance = partial(step, Matrix(partial(at, K), K.diagonal()), problem, Goal(AIM * tol, 0.0))
+    start = Position(problem.start, problem.target - (K * problem.start).sum(1))
+    # These problems take too few steps to gain from leaps.
+    beta, _, steps, *_ = descend(advance, problem, start, limit, may_leap=False)
+    floor = rounding.gap_rounding(problem, scale, beta)
+    errors = problem.target - (K * beta).sum(1)
+    return conclude(problem, beta, errors, tol=tol, rounding=floor, steps=steps)
+
+
+def _solve_all(shared: _Shared, lanes: Lane, *, in_turn: bool) -> tuple[Solution, Array]:
+    outer, rows, scale, tol, limit = shared
+    solution = as_one_kernel(_solution) if in_turn else _solution
+
+    def one(lane: Lane) -> tuple[Solution, Array]:
+        kernel = outer if lane.kernel is None else in_place_of(outer, lane.kernel)
+        own = rows[lane.problem.sample]
+        end = solution(kernel(own, own), lane.problem, scale[lane.problem.sample], tol, limit)
+        return end, (kernel(rows[lane.scored], own) * end.beta).sum(1)
+
+    # In turn, no problem waits for a slower one and its matrix stays in the cache.
+    results: tuple[Solution, Array] = lax.map(one, lanes) if in_turn else jax.vmap(one)(lanes)
+    return results
+
+
+def _shared(source: Source, size: int, settings: Settings) -> _Shared:
+    length = bucket(source.count, 256, 4)
+    rows = aligned((length, source.padded_width), np.float64, zero=True)
+    scale = aligned((length,), np.float64, zero=True)
+    rows[: source.count, : source.X.shape[1]] = source.shifted_rows()
+    scale[: source.count] = source.rounding_scale
+    if not source.backend.is_cpu:
+        rows, scale = source.backend.put((rows, scale))
+    assert isinstance(source.kernel, Kernel)
+    limit = np.int32(min(BLOCK_STEPS * size, settings.steps_allowed))
+    return _Shared(source.kernel.astype(np.float64), rows, scale, np.float64(settings.tol), limit)
+
+
+def solve(source: Source, lanes: list[Lane], settings: Settings) -> list[tuple[Solution, Floats]]:
+    """Return each lane's solution, `RUNNING` if it crawls, and its Kβ at the scored rows.
+
+    The kernels differ from the source's in their numbers only, and round no worse than it.
+    """
+    size = -(-max(len(lane.problem.sample) for lane in lanes) // _GRAIN) * _GRAIN
+    held = bucket(max(len(lane.scored) for lane in lanes), 48)
+    backend, shared, solved = source.backend, _shared(source, size, settings), []
+    for first in range(0, len(lanes), _CROWD):
+        part = lanes[first : first + _CROWD]
+        kernels, problems, _ = zip(*part, strict=True)
+        kernels += kernels[:1] * (_CROWD - len(part))
+        batch = Lane(
+            jax.tree.map(lambda *leaves: np.array(leaves, float), *kernels),
+            stack(list(problems), _CROWD, size, np.float64),
+            np.zeros((_CROWD, held), np.int32),
+        )
+        for scored, lane in zip(batch.scored, part, strict=False):
+            scored[: len(lane.scored)] = lane.scored
+        # Threads that need the same program would each compile it. The call does not wait for
+        # its result, so they still solve side by side.
+        with _DISPATCH:
+            results = backend.run(_solve_all, shared, batch, in_turn=backend.is_cpu)
+        ends, values = jax.tree.map(np.asarray, results)
+        settings.report(len(part), float(ends.gap.max()))
+        for lane, found, beta, *rest in zip(part, values, *ends, strict=False):
+            end = Solution(beta[: len(lane.problem.sample)], *rest)
+            solved.append((end, found[: len(lane.scored)]))
+    return solved
