@@ -230,7 +230,7 @@ class Backend:
         spares = _SPARES[
             self.device if isinstance(array, Array) else None, array.shape, array.dtype
         ]
-        if len(spares) <= self.workers:
+        if len(spares) < 3 * self.workers:
             spares.append(array)
 
     def put(self, tree: T) -> T:

@@ -58,8 +58,11 @@ class Gram(ABC):
             self._fill_block(rows, matrix if self.is_symmetric else matrix.T)
         return out
 
-    def square(self, samples: Indices, *, is_complete: bool) -> Square:
-        """Like `blocks`, for a lone CPU. Unless `is_complete`, values may be left to a reader."""
+    def square(self, samples: Indices, share: float) -> Square:
+        """Like `blocks`, for a lone CPU. A `share` of the rows is sure to be needed.
+
+        Unless that is 1, values may be left to a reader.
+        """
         store, size = self.backend.spare(SHAPE, self.dtype, for_host=True), samples.shape[1]
         for lane, rows in enumerate(samples):
             part = slice(lane * size, (lane + 1) * size)

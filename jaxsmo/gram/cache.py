@@ -100,19 +100,20 @@ class CachedGram(Gram):
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         return self.source.columns(columns, rows, out)
 
-    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+    def square(self, samples: Indices, share: float) -> Square:
         rows = samples.ravel()
         needed = np.unique(rows)
         missing = np.count_nonzero(self._slot[needed] < 0)
         saving = rows.size * samples.shape[1] * (self.cost - GATHER_COST)
         if missing * len(self.rows) * self.cost * _WASTED_SHARE < saving:
             self.fetch(needed)
-        if is_complete or (self._slot[needed] < 0).any():
-            return self.source.square(samples, is_complete=is_complete)
         index = np.int32 if self._store.size < 2**31 else np.int64
         starts, places = self._slot[rows] * (self._pages * _PAGE), self._place[rows]
         reader = Gathered(self._store, padded(starts, SIDE, index), padded(places, SIDE, index))
-        return Square(self.backend.spare(SHAPE, self.dtype), reader)
+        if share < 1 and starts.min() >= 0:
+            return Square(self.backend.spare(SHAPE, self.dtype), reader, is_complete=False)
+        square = self.source.square(samples, 1)
+        return square._replace(reader=reader) if isinstance(square.store, Array) else square
 
     def _read(self, product: Product) -> Floats:
         rows, columns, weights = product

@@ -50,6 +50,13 @@ def decoded(rows: AnyArray) -> AnyArray:
     return rows.codes.astype(np.float32) * rows.step if isinstance(rows, Coded) else rows
 
 
+def some_rows(rows: AnyArray, first: Array, count: int) -> AnyArray:
+    """Return `count` rows of an operand, coded or not, inside a program."""
+    if isinstance(rows, Coded):
+        return rows._replace(codes=some_rows(rows.codes, first, count))
+    return lax.dynamic_slice_in_dim(rows, first, count, allow_negative_indices=False)
+
+
 def dense_values(kernel: Kernel, left: AnyArray, right: AnyArray) -> Array:
     """Return the kernel values between two operands, each coded or not."""
     if not (isinstance(left, Coded) and isinstance(right, Coded) and kernel.uses_dots()):

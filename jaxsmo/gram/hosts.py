@@ -105,9 +105,9 @@ class HostsGram(Gram):
         rows, places = np.unique(samples, return_inverse=True)
         return self._against(rows, None).blocks(places)
 
-    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+    def square(self, samples: Indices, share: float) -> Square:
         rows, places = np.unique(samples, return_inverse=True)
-        return self._against(rows, None).square(places, is_complete=is_complete)
+        return self._against(rows, None).square(places, share)
 
     def times(self, product: Product) -> Floats:
         gram, numbers = self._against(product.columns, self._own), np.arange(len(product.columns))

@@ -34,8 +34,8 @@ class PagedGram(Gram):
     def blocks(self, samples: Indices) -> AnyArray:
         return self.source.blocks(samples)
 
-    def square(self, samples: Indices, *, is_complete: bool) -> Square:
-        return self.source.square(samples, is_complete=is_complete)
+    def square(self, samples: Indices, share: float) -> Square:
+        return self.source.square(samples, share)
 
     def _fetch(self, columns: Indices) -> None:
         missing, kernel = columns[self._slot[columns] < 0], self.source.kernel

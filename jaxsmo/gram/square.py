@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Indices, padded
 from jaxsmo.backend import as_one_kernel
-from jaxsmo.gram.codes import Coded, dense_values
+from jaxsmo.gram.codes import dense_values, some_rows
 from jaxsmo.kernels import Kernel
 from jaxsmo.loops import WINDOW, Span, Window, at, write
 
@@ -38,7 +38,7 @@ class Computed(NamedTuple):
         """Add the forms in which the span's rows are read."""
 
         def turn(cut: Window, columns: Array) -> AnyArray:
-            rows = lax.dynamic_slice_in_dim(self.rows, cut.first, WINDOW)
+            rows = some_rows(self.rows, cut.first, WINDOW)
             return lax.dynamic_update_index_in_dim(columns, rows.T, cut.number, 0)
 
         dtype, width = self.rows.dtype, self.rows.shape[1]
@@ -83,10 +83,14 @@ Reader = Computed | Gathered
 
 
 class Square(NamedTuple):
-    """A `SHAPE` store whose row i holds column i of the kernel, if there is no `reader`."""
+    """A `SHAPE` store. If it `is_complete`, its row i holds column i of the kernel.
+
+    A complete one may keep a `reader`, so that a fit needs only one program.
+    """
 
     store: AnyArray
     reader: Reader | None = None
+    is_complete: bool = True
 
 
 def diagonal_tiles(lanes: int, size: int) -> tuple[Indices, np.int32]:
@@ -102,7 +106,7 @@ def diagonal_tiles(lanes: int, size: int) -> tuple[Indices, np.int32]:
 @as_one_kernel
 def _write_tile(store: Array, values: Array, top: Array, left: Array) -> Array:
     def mirror(number: Array, store: Array) -> Array:
-        strip = lax.dynamic_slice_in_dim(values, number * _STRIP, _STRIP)
+        strip = some_rows(values, number * _STRIP, _STRIP)
         return write(store, strip.T, left, top + number * _STRIP)
 
     strips = (top != left) * np.int32(TILE // _STRIP)
@@ -113,14 +117,10 @@ def _write_tile(store: Array, values: Array, top: Array, left: Array) -> Array:
 def fill_tiles(spare: Array, kernel: Kernel, rows: AnyArray, corners: Array, count: Array) -> Array:
     """Write the first `count` tiles, and their mirror images, of a (SIDE, d) operand's values."""
 
-    def side(first: Array) -> AnyArray:
-        if isinstance(rows, Coded):
-            return rows._replace(codes=lax.dynamic_slice_in_dim(rows.codes, first, TILE))
-        return lax.dynamic_slice_in_dim(rows, first, TILE)
-
     def fill(number: Array, store: Array) -> Array:
         top, left = at(corners, number)
-        return _write_tile(store, dense_values(kernel, side(top), side(left)), top, left)
+        values = dense_values(kernel, some_rows(rows, top, TILE), some_rows(rows, left, TILE))
+        return _write_tile(store, values, top, left)
 
     store: Array = lax.fori_loop(0, count, fill, spare)
     return store

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
 from jaxsmo.gram.base import Gram, Product
-from jaxsmo.gram.codes import Coded, dense_values
+from jaxsmo.gram.codes import Coded, dense_values, some_rows
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
@@ -29,6 +30,8 @@ FEW = 8
 _FEW_ROWS = 128
 # Up to this width, the rows that a block needs cost less one by one than all of them in tiles.
 _NARROW = 48
+# The cost of a value in such a row, as a multiple of one in a tile.
+_SLOWER, _SLOWER_PER_BYTE = 0.7, 0.006
 
 
 def tile_values(kernel: Kernel, left: Any, right: Any) -> Array:
@@ -52,6 +55,27 @@ def add_product(values: Array, weights: Array, total: Array) -> Array:
 
 def _add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Array) -> Array:
     return add_product(tile_values(kernel, left, right), weights, total)
+
+
+def _sum_tiles(
+    kernel: Kernel, left: Any, right: Any, weights: Array, counts: Array, *, tile: tuple[int, int]
+) -> Array:
+    """Return the product of the operands' first `counts` rows and columns, a `tile` at a time."""
+    height, width = tile
+
+    def add_strip(strip: Array, out: Array) -> Array:
+        rows = some_rows(left, strip * height, height)
+
+        def add(number: Array, total: Array) -> Array:
+            terms = (some_rows(side, number * width, width) for side in (right, weights))
+            return _add_tile(kernel, rows, *terms, total)  # type: ignore[call-arg]
+
+        total = lax.fori_loop(np.int32(0), counts[1], add, jnp.zeros_like(out[:height]))
+        return lax.dynamic_update_slice_in_dim(out, total, strip * height, 0)
+
+    zeros = jnp.zeros((_height(left), *weights.shape[1:]), weights.dtype)
+    out: Array = lax.fori_loop(np.int32(0), counts[0], add_strip, zeros)
+    return out
 
 
 def _blocks(kernel: Kernel, lanes: Array) -> Array:
@@ -87,7 +111,7 @@ def padded_weights(weights: Floats, size: int, dtype: type[np.floating]) -> Floa
     """Pad (c,) or (c, p) weights to `size` rows and to a standard number of outputs."""
     if weights.ndim == 1:
         return padded(weights, size, dtype)
-    out = np.zeros((size, bucket(weights.shape[1], 16)), dtype)
+    out = np.zeros((size, bucket(weights.shape[1], 8)), dtype)
     out[: len(weights), : weights.shape[1]] = weights
     return out
 
@@ -153,15 +177,17 @@ class TiledGram(Gram):
             return self.backend.run_split(_blocks, (False, True), self.kernel, lanes)
         return self.backend.run(_joined_blocks, self.kernel, rows, lanes=len(samples))
 
-    def square(self, samples: Indices, *, is_complete: bool) -> Square:
+    def square(self, samples: Indices, share: float) -> Square:
         if isinstance(self.left, SparseRows):
-            return super().square(samples, is_complete=is_complete)
+            return super().square(samples, share)
         store, index = self.backend.spare(SHAPE, self.dtype), samples.ravel()
-        if not is_complete and self.is_narrow:
-            return Square(store, Computed(self.kernel, self.left.take(index, SIDE)))
-        rows = self.left.take(index, SIDE, used=-(-len(index) // TILE) * TILE)
+        rows = self.left.take(index, SIDE, -(-len(index) // TILE) * TILE)
+        reader = Computed(self.kernel, rows) if self.is_narrow else None
+        slower = _SLOWER + _SLOWER_PER_BYTE * self.left.width * np.dtype(self.dtype).itemsize
+        if reader and share * max(slower, 1) < 1:
+            return Square(store, reader, is_complete=False)
         corners = diagonal_tiles(*samples.shape)
-        return Square(self.backend.run(fill_tiles, store, self.kernel, rows, *corners))
+        return Square(self.backend.run(fill_tiles, store, self.kernel, rows, *corners), reader)
 
     def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         rows, columns, weights = product
@@ -178,9 +204,34 @@ class TiledGram(Gram):
                     )
                 yield places, picks, total
 
+    def _looped_totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
+        """Like `_totals`, with the loop over tiles inside the program."""
+        (rows, columns, weights), left, right = product, self.left, self.right
+        assert isinstance(left, DenseRows) and isinstance(right, DenseRows)
+        most, (height, width) = left.row_tiles[-1], left.inner_tile
+        if len(rows) <= 5 * _FEW_ROWS:
+            height, width = _FEW_ROWS, 2 * width
+        if len(columns) <= FEW:
+            width = FEW
+        longest = FEW if width == FEW else most
+        for items, _ in tiles(len(columns), (longest,)):
+            across = -(-len(columns[items]) // width)
+            operand = right.take(columns[items], longest, across * width)
+            terms = operand, padded_weights(weights[items], longest, self.dtype)
+            for part, _ in tiles(len(rows), (most,)):
+                down = -(-len(rows[part]) // height)
+                arguments = left.take(rows[part], most, down * height), *terms
+                counts = np.array([down, across], np.int32)
+                total = self.backend.run(
+                    _sum_tiles, self.kernel, *arguments, counts, tile=(height, width)
+                )
+                yield part, slice(part.stop - part.start), total
+
     def times(self, product: Product) -> Floats:
         out = np.zeros((len(product.rows), *product.weights.shape[1:]))
-        for places, picks, total in _one_ahead(self._totals(product)):
+        is_looped = self.backend.is_lone_cpu and isinstance(self.left, DenseRows)
+        totals = (self._looped_totals if is_looped else self._totals)(product)
+        for places, picks, total in _one_ahead(totals):
             out[places] += unpadded(total, picks, product.weights)
         return out
 

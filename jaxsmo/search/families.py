@@ -4,7 +4,7 @@ import copy
 import threading
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -126,6 +126,19 @@ class Poser:
         return Job(candidate, number, fold, rows, model, task, self._kernel[1], rung, needs_model)
 
 
+@dataclass
+class Crew:
+    """What the threads that solve a search's batches share."""
+
+    threads: int
+    unfinished: set["Batch"] = field(default_factory=set)
+    cache_lock: threading.Lock = field(default_factory=threading.Lock)
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def is_alone(self) -> bool:
+        return len(self.unfinished) <= 1
+
+
 class Batch:
     """Jobs that are solved together, on a `source` with the kernel that rounds worst.
 
@@ -144,19 +157,22 @@ class Batch:
             [job.rung.scored for job in jobs],
         )
 
-    def solve(self, threads: int, cache_lock: threading.Lock, stop: threading.Event) -> None:
-        """Solve the jobs unless `stop` is set, with other batches on `threads` threads in all."""
+    def solve(self, crew: Crew) -> None:
+        """Solve the jobs, beside the other batches of the `crew`."""
+        threads = crew.threads
 
         def report(finished: int, gap: float) -> None:
-            if stop.is_set():
+            if crew.stop.is_set():
                 raise InterruptedError("The search was stopped.")
 
         source, budget = self._served, self._settings.cache_bytes
         # Dear values that overflow a thread's share of the cache get all of it, in turn.
         is_greedy = source.is_dear and 8 * source.count**2 > budget // threads
         budget //= 1 if is_greedy else threads
-        settings = replace(self._settings, report=report, cache_bytes=budget)
-        with cache_lock if is_greedy else nullcontext():
+        settings = replace(
+            self._settings, report=report, cache_bytes=budget, is_alone=crew.is_alone
+        )
+        with crew.cache_lock if is_greedy else nullcontext():
             report(0, 0.0)
             began = time.perf_counter()
             (self._solve_crowd if self.is_crowd else self._solve_ladders)(settings)

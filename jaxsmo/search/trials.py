@@ -5,7 +5,6 @@ itself. It then raises or warns exactly as `fit` does, and spoils no other.
 """
 
 import itertools
-import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -24,7 +23,7 @@ from jaxsmo.backend import Backend
 from jaxsmo.estimators.base import Scored
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.search.candidates import Candidate, grouped
-from jaxsmo.search.families import Batch, Job, Poser, batches
+from jaxsmo.search.families import Batch, Crew, Job, Poser, batches
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
 from jaxsmo.search.tables import Table, TransformedTable
 
@@ -89,30 +88,34 @@ class Trials:
         """Pose and score in this thread, while others solve."""
         models = [candidate.model for candidate in self.candidates if candidate.is_batched]
         workers = min((Backend.available(model.device).workers for model in models), default=1)
-        # With a spare thread, no core idles while the last few batches finish.
-        threads = workers + (workers > 1)
+        # With spare threads, no core idles while others wait or the last few batches finish.
+        threads = workers + 3 * (workers > 1)
         if any(model.n_devices != 1 for model in models):
             threads = 1  # programs that span devices must start in the same order on each
-        pool, stop, lock = ThreadPoolExecutor(threads), threading.Event(), threading.Lock()
+        pool, crew = ThreadPoolExecutor(threads), Crew(threads)
         device = jax.default_device.value
         running: deque[tuple[Batch, Future[None]]] = deque()
 
         def solve(batch: Batch) -> None:
-            with jax.default_device(device):  # a new thread does not inherit it
-                batch.solve(threads, lock, stop)
+            try:
+                with jax.default_device(device):  # a new thread does not inherit it
+                    batch.solve(crew)
+            finally:
+                crew.unfinished.discard(batch)
 
         try:
             for work in self._plan(folds, in_flight=2 * threads):
                 if isinstance(work, _Single):
                     yield self._fit(*work)
                     continue
+                crew.unfinished.add(work)
                 running.append((work, pool.submit(solve, work)))
                 if len(running) == 2 * threads:
                     yield from self._collect(*running.popleft())
             while running:
                 yield from self._collect(*running.popleft())
         finally:
-            stop.set()
+            crew.stop.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _plan(self, folds: Iterable[Fold], in_flight: int) -> Iterator[Batch | _Single]:

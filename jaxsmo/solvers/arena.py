@@ -43,13 +43,18 @@ class _Lane(Matrix):
     def _shifted(self, cut: Window) -> Window:
         return cut._replace(first=cut.first - self.shift)
 
-    def own_values(self, cut: Window) -> Array:
-        (store, reader), cut = self.square, self._shifted(cut)
+    def find_diagonal(self, store: Array) -> None:
+        (_, reader, is_complete), (first, stop) = self.square, self.span
+
+        def stored(cut: Window, _: Array) -> AnyArray:
+            index = self._shifted(cut).first + jnp.arange(WINDOW, dtype=jnp.int32)
+            return store.at[index, index].get(mode="promise_in_bounds")
+
+        self.diagonal = Span(first, stop * is_complete).fill(self.diagonal, stored)
         if reader is not None:
-            return reader.diagonal(cut)
-        index = cut.first + jnp.arange(WINDOW, dtype=jnp.int32)
-        values: Array = store.at[index, index].get(mode="promise_in_bounds")
-        return values
+            self.diagonal = Span(first, stop * (1 - is_complete)).fill(
+                self.diagonal, lambda cut, _: reader.diagonal(self._shifted(cut))
+            )
 
     def fetch(self, memo: Any, i: Array, is_wanted: Array | bool = True) -> Any:
         reader, i = self.square.reader, i - self.shift
@@ -101,21 +106,23 @@ class _Work(NamedTuple):
     vectors: AnyArray  # (4, SIDE) lower, upper, start and errors
     groups: AnyArray  # (g, SIDE)
     scalars: AnyArray  # (_MOST_LANES, 3 + g) tol, floor, unit and margin
-    plan: AnyArray  # (5,) lanes, size, max_steps, whether they are whole, and share their rows
+    plan: AnyArray  # (6,) lanes, size, max_steps, is_whole, is_shared and is_complete
 
 
 @as_one_kernel
 def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[Any, ...]:
     """Return the store if it was written, β, the change of the errors, and each lane's steps."""
-    (lower, upper, start, errors), (lanes, size, max_steps, is_whole, is_shared) = work[::3]
+    lower, upper, start, errors = work.vectors
+    lanes, size, max_steps, is_whole, is_shared, is_complete = work.plan
     errors, origin = errors.astype(store.dtype), jnp.where(is_whole, 0, start)
-    square = Square(store, reader and reader.prepared(Span(np.int32(0), lanes * size)))
+    unread = Span(np.int32(0), lanes * size * (1 - is_complete))
+    square = Square(store, reader and reader.prepared(unread), is_complete)
     zeros = jnp.zeros_like(errors)
 
     def solve(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         span, scalars = Span(number * size, (number + 1) * size), at(work.scalars, number)
         lane = _Lane(None, zeros, square, span, span.first * is_shared)
-        lane.diagonal = span.fill(zeros, lambda cut, _: lane.own_values(cut))
+        lane.find_diagonal(store if reader is None else state[0].store)
         problem = DualProblem(None, lower, upper, start, work.groups, None, scalars[2], scalars[3:])
         advance = partial(step, lane, problem, Goal(*scalars[:2]), span=span)
 
@@ -130,7 +137,8 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
         end: tuple[Any, ...] = lax.fori_loop(1 - is_whole, np.int32(2), take_turn, state)
         return end
 
-    memo = reader and _Memo(store, jnp.full(SIDE, -1, jnp.int32), jnp.int32(0))
+    slots = jnp.where(is_complete, jnp.arange(SIDE, dtype=jnp.int32), -1)
+    memo = reader and _Memo(store, slots, jnp.int32(0))
     first = memo, start, zeros, jnp.zeros(_MOST_LANES, jnp.int32)
     memo, *results = lax.fori_loop(np.int32(0), lanes, solve, first)
     return memo and memo.store, *results
@@ -158,10 +166,12 @@ def solve(
     groups = np.zeros((batch.groups.shape[1], SIDE), bool)
     groups[:, used] = np.hstack(batch.groups)
     scalars = padded(np.column_stack([goals, batch.unit, batch.margin]), _MOST_LANES)
-    plan = np.array([lanes, size, max_steps, errors is None, is_shared], np.int32)
+    plan = np.array(
+        [lanes, size, max_steps, errors is None, is_shared, square.is_complete], np.int32
+    )
     program = _solve_in_turn if square.reader is None else _solve_reading
     store, beta, effect, steps = backend.run(
-        program, *square, _Work(vectors, groups, scalars, plan)
+        program, *square[:2], _Work(vectors, groups, scalars, plan)
     )
     beta, effect = (np.asarray(vector)[used].reshape(lanes, size) for vector in (beta, effect))
     square = square if store is None else square._replace(store=store)

@@ -190,7 +190,7 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
     settings = replace(settings, report=report)
     numbered = dict(enumerate(problems))
     jobs = _whole_jobs(source, numbered, settings) + _primal_jobs(source, numbered, settings)
-    solutions = _run(jobs, source.workers, stop)
+    solutions = _run(jobs, source.workers if settings.is_alone() else 1, stop)
     rest = {
         number: problem
         for number, problem in numbered.items()

@@ -3,7 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
 from jaxsmo.gram.base import Gram, Product
+from jaxsmo.qp.optimality import is_free
 from jaxsmo.qp.solution import Solution
 from jaxsmo.solvers.choice import BLOCK_SIZES
 from jaxsmo.solvers.lanes import Block, Lanes, lane_count, padded_size
@@ -29,8 +32,9 @@ def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
             numbers = waiting[first : first + count]
             blocks = [requests[number] for number in numbers]
             samples = [block.problem.sample for block in blocks]
-            is_complete = any(block.wants_matrix for block in blocks)
-            lanes = Lanes(gram, samples, count, size, is_complete=is_complete)
+            free = sum(np.count_nonzero(is_free(b.problem, b.problem.start)) for b in blocks)
+            share = 1 if any(b.wants_matrix for b in blocks) else free / (len(blocks) * size)
+            lanes = Lanes(gram, samples, count, size, share)
             _, end = lanes.solve(blocks)
             for lane, (number, block) in enumerate(zip(numbers, blocks, strict=True)):
                 used = slice(len(block.problem.sample))

@@ -22,11 +22,11 @@ from jaxsmo.solvers.whole import WHOLE_SIZES
 
 Engine = Callable[[list[DualProblem], Settings], list[Solution]]
 
-# Places for each support vector of the last rung, and spare ones, for rows that enter the margin.
-_PLACES_PER_VECTOR, _SPARE_PLACES = 1.2, 24
+# Places in a part beyond the last rung's support vectors, for rows that enter the margin.
+_SPARE_PLACES = 160
 # A problem with nothing to start from begins on this many variables, if its size is in this range.
 # A smaller one is solved as quickly whole, and the engine samples a larger one itself.
-_SEED, _SEEDED = 256, range(513, 4097)
+_SEED, _SEEDED = 512, range(1025, 4097)
 # Attempts on a part of the rows, after which the engine gets the whole problem.
 _ATTEMPTS = 6
 # Steps for each variable after which a second attempt would cost more than parts save.
@@ -49,8 +49,7 @@ class Rung:
 
 def _room(needed: int, count: int) -> int:
     """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
-    wanted = int(_PLACES_PER_VECTOR * needed) + _SPARE_PLACES
-    size = -(-wanted // WINDOW) * WINDOW
+    size = -(-(needed + _SPARE_PLACES) // WINDOW) * WINDOW
     return size if size <= WHOLE_SIZES[-1] and size < count else 0
 
 

@@ -88,11 +88,11 @@ def _solve_lanes(
 class Lanes:
     """The kernel values of up to `count` sets of at most `size` rows; sets that are alike share.
 
-    Unless `is_complete`, a CPU may produce only the values that solving comes to need.
+    See `Gram.square` for `share`.
     """
 
     def __init__(
-        self, gram: Gram, samples: list[Indices], count: int, size: int, *, is_complete: bool
+        self, gram: Gram, samples: list[Indices], count: int, size: int, share: float
     ) -> None:
         self._backend, self._count, self._size = gram.backend, count, size
         self._dtype, self._is_shared = gram.dtype, are_alike(samples)
@@ -102,7 +102,7 @@ class Lanes:
         for lane, sample in enumerate(samples):
             index[lane, : len(sample)] = sample
         if self._backend.is_lone_cpu:
-            self._values = gram.square(index, is_complete=is_complete)
+            self._values = gram.square(index, share)
         else:
             self._values = gram.blocks(index)
 
@@ -132,7 +132,7 @@ class Lanes:
         return batch, Iterate(beta, errors + effect, steps)
 
     def matrix(self, lane: int) -> Floats:
-        """Return a view of a lane's (size, size) values, which must be complete."""
+        """Return a view of a lane's (size, size) values, which needs a `share` of 1."""
         lane *= not self._is_shared
         if not isinstance(self._values, Square):
             return np.asarray(self._values)[lane]

@@ -55,7 +55,7 @@ def test_values_past_two_to_the_31_are_indexed_correctly():
     chosen = rows[-64:]
     cache.fetch(chosen)
     assert cache._slot[chosen].min() * 47_104 > 2**31
-    reader = cache.square(chosen[None], is_complete=False).reader
+    reader = cache.square(chosen[None], 0).reader
     values = cache.backend.run(Gathered.values, reader, np.int32(5), Window())
     assert_allclose(values[:64], source.tile(chosen, chosen)[:, 5])
     assert_allclose(
