@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # Variables in a window: enough vector registers to spread the cost of a turn of the loop.
 WINDOW = 128
+# Rows that are transposed at a time, which stay in the first-level cache.
+_STRIP = 32
 
 
 def at(array: Array, index: Array) -> Array:
@@ -24,11 +26,25 @@ def at(array: Array, index: Array) -> Array:
     return item
 
 
-def write(array: Array, values: Array, *corner: Array) -> Array:
+def write(array: Array, values: Array, *corner: AnyArray) -> Array:
     """Write `values` from a `corner` known to be in range, on the last axes that it names."""
     corner = (jnp.zeros_like(corner[0]),) * (array.ndim - len(corner)) + corner
     values = lax.expand_dims(values, range(array.ndim - values.ndim))
     return lax.dynamic_update_slice(array, values, corner, allow_negative_indices=False)
+
+
+def write_transposed(
+    array: Array, values: Array, top: AnyArray, left: AnyArray, is_wanted: AnyArray = True
+) -> Array:
+    """Write the transpose of `values` from a corner. On a CPU, strips make it much faster."""
+
+    def write_strip(number: Array, array: Array) -> Array:
+        strip = lax.dynamic_slice_in_dim(values, number * _STRIP, _STRIP)
+        return write(array, strip.T, jnp.int32(top), left + number * _STRIP)
+
+    strips = is_wanted * jnp.int32(len(values) // _STRIP)
+    done: Array = lax.fori_loop(jnp.int32(0), strips, write_strip, array)
+    return done
 
 
 class Window(NamedTuple):

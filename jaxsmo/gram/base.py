@@ -40,8 +40,8 @@ class Gram(ABC):
     # False for a caller's values, which may differ from their mirror image by rounding. A verdict
     # must then use each as it was given.
     is_symmetric = True
-    # Whether a `square` computes only the rows that are needed.
-    is_narrow = False
+    # Whether a program fills a `square`, and whether it can do so row by row as they are needed.
+    is_dense = is_narrow = False
 
     @abstractmethod
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:

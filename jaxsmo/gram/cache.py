@@ -5,30 +5,40 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import Floats, Indices, aligned, bucket, padded
+from jaxsmo.backend import as_one_kernel
 from jaxsmo.gram.base import GATHER_COST, READ_COST, Gram, Product, union
 from jaxsmo.gram.square import SHAPE, SIDE, Gathered, Square
-from jaxsmo.loops import at
+from jaxsmo.gram.tiled import tiles
+from jaxsmo.loops import at, write
 
 # Columns are stored in pages of this many values, so that no program's shape depends on n.
-_PAGE = 2048
-# Columns that one call sums, and that one pass over its running sum adds.
-_CALL_COLUMNS, _STRIDE = 4096, 4
+_PAGE = SIDE
+# Columns and pages that one call sums, and columns that one pass over a running sum adds.
+_CALL_COLUMNS, _CALL_PAGES, _STRIDE = 4096, 8, 4
 # Columns computed at a time when the whole matrix is stored.
 _STRIP = 512
 # Of the columns that enter a block, this share never moves and so is not needed for the update.
 _WASTED_SHARE = 0.2
 
 
-def _sum_pages(store: Array, pages: Array, weights: Array, count: Array) -> Array:
-    def add_terms(turn: Array, total: Array) -> Array:
-        for term in range(_STRIDE):
-            index = turn * _STRIDE + term
-            total += at(weights, index) * at(store, at(pages, index))
-        return total
+@as_one_kernel
+def _sum_pages(store: Array, firsts: Array, weights: Array, pages: Array, counts: Array) -> Array:
+    """Return the weighted sum of `counts[0]` columns, on each of `counts[1]` of their pages."""
 
-    turns = (count + _STRIDE - 1) // _STRIDE
-    total: Array = lax.fori_loop(0, turns, add_terms, jnp.zeros(_PAGE, store.dtype))
-    return total
+    def sum_page(number: Array, out: Array) -> Array:
+        def add_terms(turn: Array, total: Array) -> Array:
+            for term in range(_STRIDE):
+                index = turn * _STRIDE + term
+                total += at(weights, index) * at(store, at(firsts, index) + at(pages, number))
+            return total
+
+        turns = (counts[0] + _STRIDE - 1) // _STRIDE
+        total = lax.fori_loop(np.int32(0), turns, add_terms, jnp.zeros(_PAGE, store.dtype))
+        return write(out, total, number, np.int32(0))
+
+    zeros = jnp.zeros((_CALL_PAGES, _PAGE), store.dtype)
+    out: Array = lax.fori_loop(np.int32(0), counts[1], sum_page, zeros)
+    return out
 
 
 class CachedGram(Gram):
@@ -44,7 +54,7 @@ class CachedGram(Gram):
         self._pages = -(-len(rows) // _PAGE)
         allowed = budget // (_PAGE * np.dtype(self.dtype).itemsize)
         length = min(bucket(len(rows) * self._pages, 2048, 4), allowed)
-        self._store = aligned((length, _PAGE), self.dtype)
+        self._store = aligned((length + SIDE, _PAGE), self.dtype)  # the last pages hold a block
         self.capacity = min(length // self._pages, len(rows))
         self._by_slot = self._store[: self.capacity * self._pages].reshape(-1, self._pages * _PAGE)
         self._place = np.zeros(rows[-1] + 1, np.intp)
@@ -107,13 +117,26 @@ class CachedGram(Gram):
         saving = rows.size * samples.shape[1] * (self.cost - GATHER_COST)
         if missing * len(self.rows) * self.cost * _WASTED_SHARE < saving:
             self.fetch(needed)
-        index = np.int32 if self._store.size < 2**31 else np.int64
         starts, places = self._slot[rows] * (self._pages * _PAGE), self._place[rows]
-        reader = Gathered(self._store, padded(starts, SIDE, index), padded(places, SIDE, index))
         if share < 1 and starts.min() >= 0:
-            return Square(self.backend.spare(SHAPE, self.dtype), reader, is_complete=False)
-        square = self.source.square(samples, 1)
-        return square._replace(reader=reader) if isinstance(square.store, Array) else square
+            return self._gathering(starts, places)
+        if share == 1 or self.source.is_dense:
+            square = self.source.square(samples, 1)
+            # With a reader that it never uses, it shares the program of the blocks that do.
+            return square._replace(reader=self._reader(starts, places)) if share < 1 else square
+        size, block = samples.shape[1], self._store[-SIDE:]
+        for lane, own in enumerate(samples):
+            self._fill_block(own, block[lane * size : (lane + 1) * size, :size])
+        places = np.arange(len(rows))
+        return self._gathering((len(self._store) - SIDE + places) * _PAGE, places % size)
+
+    def _reader(self, starts: Indices, places: Indices) -> Gathered:
+        index = np.int32 if self._store.size < 2**31 else np.int64
+        return Gathered(self._store, padded(starts, SIDE, index), padded(places, SIDE, index))
+
+    def _gathering(self, starts: Indices, places: Indices) -> Square:
+        store = self.backend.spare(SHAPE, self.dtype)
+        return Square(store, self._reader(starts, places), is_complete=False)
 
     def _read(self, product: Product) -> Floats:
         rows, columns, weights = product
@@ -127,15 +150,18 @@ class CachedGram(Gram):
             # Padding points at a filled column: an unfilled one could hold NaN.
             first = np.full(_CALL_COLUMNS, slots[part[0]] * self._pages, np.int32)
             first[: len(part)] = slots[part] * self._pages
-            terms = padded(weights[part], _CALL_COLUMNS, self.dtype), np.int32(len(part))
-            results += [
-                (page, self.backend.run(_sum_pages, self._store, first + int(page), *terms))
-                for page in wanted
-            ]
+            terms = self._store, first, padded(weights[part], _CALL_COLUMNS, self.dtype)
+            for some, _ in tiles(len(wanted), (_CALL_PAGES,)):
+                pages = wanted[some]
+                plan = (
+                    padded(pages, _CALL_PAGES, np.int32),
+                    np.array([len(part), len(pages)], np.int32),
+                )
+                results.append((pages, self.backend.run(_sum_pages, *terms, *plan)))
         total = np.zeros((self._pages, _PAGE))
         with np.errstate(all="ignore"):  # the tail of the last page is never filled or used
-            for page, result in results:
-                total[page] += np.asarray(result)
+            for pages, result in results:
+                total[pages] += np.asarray(result)[: len(pages)]
         return total.ravel()[places]
 
     def times(self, product: Product) -> Floats:

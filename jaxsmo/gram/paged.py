@@ -5,8 +5,9 @@ from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices
 from jaxsmo.gram.base import READ_COST, Gram, Product
+from jaxsmo.gram.codes import dense_values
 from jaxsmo.gram.square import Square
-from jaxsmo.gram.tiled import TiledGram, add_product, padded_weights, tile_values, unpadded
+from jaxsmo.gram.tiled import TiledGram, add_product, padded_weights, unpadded
 
 # Columns in a page, and the fewest that are worth one.
 _PAGE, _FEWEST = 256, 64
@@ -43,7 +44,7 @@ class PagedGram(Gram):
             fresh, missing = missing[:_PAGE], missing[_PAGE:]
             self._slot[fresh] = len(self.pages) * _PAGE + np.arange(len(fresh))
             right = self.source.right.take_columns(fresh, _PAGE)
-            page = [self.backend.run(tile_values, kernel, left, right) for *_, left in self._tiles]
+            page = [self.backend.run(dense_values, kernel, left, right) for *_, left in self._tiles]
             self.pages.append(page)
 
     def _read(self, slots: Indices, weights: Floats, pages: Indices) -> Floats:

@@ -17,6 +17,7 @@ from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
 from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form
+from jaxsmo.gram.threaded import ThreadedGram
 from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram, tiles
 from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
 
@@ -183,7 +184,8 @@ class Source:
             )
         own = self._own_rows(dtype)
         sides = (own if other is None else self._rows(other, dtype), own)
-        kind = LinearGram if self.is_linear else TiledGram
+        is_threaded = isinstance(own, SparseRows) and own.backend.is_cpu
+        kind = LinearGram if self.is_linear else ThreadedGram if is_threaded else TiledGram
         return kind(kernel, *(sides[::-1] if swap else sides))
 
     @property

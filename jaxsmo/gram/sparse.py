@@ -4,8 +4,7 @@ One side of a tile stays sparse. The other, a few hundred rows at most, is sprea
 columns that it uses, so each non-zero of the first side costs one vector multiply-add.
 """
 
-import itertools
-import threading
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,17 +12,22 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, is_sparse, padded
-from jaxsmo.backend import Backend
+from jaxsmo.backend import Backend, as_one_kernel
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
+from jaxsmo.loops import Span, Window, at, write_transposed
 
 # Rows of similar length that advance together: more would waste work on the shorter ones.
 _BAND = 256
-# Non-zeros of each row consumed in one pass over the band's running sums.
-_STRIDE = 16
+# Non-zeros of each row consumed in one pass over the running sums.
+_STRIDE = 8
 # Nanoseconds for each value, and for each non-zero of its row.
 _ROW_COST, _NONZERO_COST = 1.4, 0.05
 # The most entries for each non-zero at which rows may be held dense: it bounds their memory.
 _EMPTIEST = 32
+# Rows that a CPU spreads at a time: their values then stay in its second-level cache.
+_CPU_TILE = 128
+# Features that a spread operand has room for, at least. Each larger size is another program.
+_FEATURES = 4096
 # A spread operand holds at most about this many values, however long the rows.
 _SPREAD_VALUES = 1 << 24
 
@@ -31,10 +35,13 @@ _SPREAD_VALUES = 1 << 24
 class SparseOperand(NamedTuple):
     features: AnyArray  # (capacity,) the whole matrix's column numbers
     data: AnyArray  # (capacity,)
-    starts: AnyArray  # (r,) longest row first
+    starts: AnyArray  # (r,)
     lengths: AnyArray  # (r,)
-    place: AnyArray  # (r,) where each requested row stands in that order
     squares: AnyArray  # (r,) in the requested order
+    used: AnyArray  # () the rows that are not padding
+    # Rows that advance in bands come longest first, and each requested one stands at its (r,)
+    # place. Without that they are taken one by one, in a loop that only a CPU runs well.
+    place: AnyArray = None
 
 
 class SpreadOperand(NamedTuple):
@@ -43,39 +50,52 @@ class SpreadOperand(NamedTuple):
     squares: AnyArray  # (c,)
 
 
+def _read(array: Array, index: Array) -> Array:
+    if index.ndim == 0:
+        return at(array, index)
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _dots(left: SparseOperand, right: SpreadOperand, rows: tuple[Array, Array]) -> Array:
+    """Return the dot products of one row or of a band, given their starts and lengths."""
+    starts, lengths = rows
+
+    def add_terms(turn: Array, sums: Array) -> Array:
+        first = starts + turn * _STRIDE
+        if first.ndim:
+            position = first + jnp.arange(_STRIDE, dtype=first.dtype)[:, None]
+            features, data = _read(left.features, position), _read(left.data, position)
+        else:
+            features, data = Window(first, _STRIDE)((left.features, left.data))
+        for term in range(_STRIDE):
+            weight = jnp.where(turn * _STRIDE + term < lengths, data[term], 0)
+            sums += weight[..., None] * _read(right.values, _read(right.slot, features[term]))
+        return sums
+
+    turns = lax.div(lengths.max() + _STRIDE - 1, np.int32(_STRIDE))
+    zeros = jnp.zeros((*starts.shape, right.values.shape[1]), left.data.dtype)
+    sums: Array = lax.fori_loop(np.int32(0), turns, add_terms, zeros)
+    return sums
+
+
+@as_one_kernel
+def _dots_in_turn(left: SparseOperand, right: SpreadOperand) -> Array:
+    def add_strip(cut: Window, out: Array) -> Array:
+        strip = lax.map(partial(_dots, left, right), cut((left.starts, left.lengths)))
+        return write_transposed(out, strip, 0, cut.first)
+
+    zeros = jnp.zeros((right.values.shape[1], len(left.starts)), left.data.dtype)
+    return Span(np.int32(0), left.used).loop(add_strip, zeros)
+
+
 def sparse_dots(left: SparseOperand, right: SpreadOperand) -> Array:
-    """Return the (r, c) dot products."""
-    count, width = left.starts.size, right.values.shape[1]
-    band = min(_BAND, count)
-
-    def read(array: Array, index: Array) -> Array:
-        return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    def fill_band(number: Array, out: Array) -> Array:
-        starts = lax.dynamic_slice_in_dim(left.starts, number * band, band)
-        lengths = lax.dynamic_slice_in_dim(left.lengths, number * band, band)
-
-        def look_up(turn: Array) -> tuple[Array, Array]:
-            offset = (turn * _STRIDE + jnp.arange(_STRIDE)).astype(starts.dtype)[:, None]
-            is_real = offset < lengths
-            position = jnp.where(is_real, starts + offset, 0)
-            slots = read(right.slot, read(left.features, position))
-            return slots, jnp.where(is_real, read(left.data, position), 0)
-
-        # The terms are carried from the turn before, or XLA would look them up for every value.
-        def add_terms(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            sums, slots, data = state
-            for term in range(_STRIDE):
-                sums += data[term, :, None] * read(right.values, slots[term])
-            return sums, *look_up(turn + 1)
-
-        turns = (lengths[0] + _STRIDE - 1) // _STRIDE
-        start = (jnp.zeros((band, width), out.dtype), *look_up(jnp.zeros((), starts.dtype)))
-        sums = lax.fori_loop(0, turns, add_terms, start)[0]
-        return lax.dynamic_update_slice_in_dim(out, sums, number * band, 0)
-
-    out = lax.fori_loop(0, count // band, fill_band, jnp.zeros((count, width), left.data.dtype))
-    return read(out, left.place)
+    """Return the (c, r) dot products."""
+    if left.place is None:
+        return _dots_in_turn(left, right)
+    shape = -1, min(_BAND, len(left.starts))
+    bands = left.starts.reshape(shape), left.lengths.reshape(shape)
+    dots = lax.map(partial(_dots, left, right), bands)
+    return _read(dots.reshape(len(left.starts), -1), left.place).T
 
 
 def _cost(X: Matrix) -> float:
@@ -118,7 +138,7 @@ class SparseRows:
             place = np.searchsorted(vocabulary, features)
             is_known = np.append(vocabulary, -1)[place] == features
             features, self.width = np.where(is_known, place, len(vocabulary)), len(vocabulary) + 1
-        capacity = bucket(X.nnz, 1 << 14, 4)
+        capacity = bucket(X.nnz + _STRIDE, 1 << 14, 4)
         self._features = aligned((capacity,), np.int32, zero=True)
         self._data = aligned((capacity,), dtype, zero=True)
         self._features[: X.nnz], self._data[: X.nnz] = features, data
@@ -126,13 +146,12 @@ class SparseRows:
         owner = np.repeat(np.arange(self.count), self._lengths)
         self._squares = np.bincount(owner, data * data, self.count)
         self.cost = _cost(X) * np.dtype(dtype).itemsize / 4
-        longest, tile = np.sort(self._lengths)[::-1], 256
+        longest, tile = np.sort(self._lengths)[::-1], _CPU_TILE if backend.is_cpu else 256
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:
             tile //= 2
         self._most_used = bucket(min(self.width, int(longest[:tile].sum())) + 1, 256)
-        self.row_tiles, self.column_tiles = (1024, 4096), (tile,)
-        # A thread's spread operands take turns in two buffers: fresh pages cost more than a tile.
-        self.panel, self._scratch = 1, threading.local()
+        self.row_tiles, self.column_tiles = (2048,) if backend.is_cpu else (1024, 4096), (tile,)
+        self.panel = 1
 
     def keep(self) -> Floats:
         """Return the squared norms; sparse rows are always held converted."""
@@ -140,12 +159,14 @@ class SparseRows:
 
     def take(self, index: Indices, size: int) -> SparseOperand:
         lengths = padded(self._lengths[index], size, np.int32)
-        order = np.argsort(-lengths)
-        place = np.empty(size, np.int32)
-        place[order] = np.arange(size)
         starts = padded(self._starts[index], size, np.int32 if self._data.size < 2**31 else None)
         squares = padded(self._squares[index], size, self.dtype)
-        return SparseOperand(*self._resident, starts[order], lengths[order], place, squares)
+        used = np.int32(len(index))
+        if self.backend.is_cpu:
+            return SparseOperand(*self._resident, starts, lengths, squares, used)
+        order = np.argsort(-lengths)
+        place = np.argsort(order).astype(np.int32)
+        return SparseOperand(*self._resident, starts[order], lengths[order], squares, used, place)
 
     def _entries(self, index: Indices) -> tuple[Indices, Indices, Floats]:
         """Return each non-zero's place in `index`, its feature and its value."""
@@ -157,16 +178,14 @@ class SparseRows:
         return owner, self._features[position], self._data[position]
 
     def take_columns(self, index: Indices, size: int) -> SpreadOperand:
-        """Spread some rows. The result is good until this thread's next call but one."""
+        """Spread some rows."""
         owner, features, data = self._entries(index)
         slot = aligned((bucket(self.width, 1024, 4),), np.int32, zero=True)
         slot[features] = order = np.arange(len(features))
         used = features[slot[features] == order]  # each once, without a sort
         slot[used] = np.arange(1, len(used) + 1)
-        if not hasattr(self._scratch, "buffers"):
-            shape = (self._most_used * max(self.column_tiles),)
-            self._scratch.buffers = itertools.cycle([aligned(shape, self.dtype) for _ in range(2)])
-        values = next(self._scratch.buffers)[: self._most_used * size].reshape(-1, size)
+        height = min(bucket(len(used) + 1, _FEATURES, 4), self._most_used)
+        values = aligned((height, size), self.dtype)
         values[: len(used) + 1] = 0
         values[slot[features], owner] = data
         return SpreadOperand(slot, values, padded(self._squares[index], size, self.dtype))

@@ -14,15 +14,13 @@ from jaxsmo.arrays import AnyArray, Indices, padded
 from jaxsmo.backend import as_one_kernel
 from jaxsmo.gram.codes import dense_values, some_rows
 from jaxsmo.kernels import Kernel
-from jaxsmo.loops import WINDOW, Span, Window, at, write
+from jaxsmo.loops import WINDOW, Span, Window, at, write, write_transposed
 
 # Variables in one call. Rows are a little longer, or they would compete for the same cache sets.
 SIDE = 2048
 SHAPE = (SIDE, SIDE + 16)
 # The smallest tile on which a matrix product runs at nearly its full rate.
 TILE = 256
-# Rows of a tile that are transposed at a time, which stay in the first-level cache.
-_STRIP = 32
 _MOST_TILES = (SIDE // TILE) ** 2
 
 
@@ -105,13 +103,7 @@ def diagonal_tiles(lanes: int, size: int) -> tuple[Indices, np.int32]:
 
 @as_one_kernel
 def _write_tile(store: Array, values: Array, top: Array, left: Array) -> Array:
-    def mirror(number: Array, store: Array) -> Array:
-        strip = some_rows(values, number * _STRIP, _STRIP)
-        return write(store, strip.T, left, top + number * _STRIP)
-
-    strips = (top != left) * np.int32(TILE // _STRIP)
-    done: Array = lax.fori_loop(np.int32(0), strips, mirror, write(store, values, top, left))
-    return done
+    return write_transposed(write(store, values, top, left), values, left, top, top != left)
 
 
 def fill_tiles(spare: Array, kernel: Kernel, rows: AnyArray, corners: Array, count: Array) -> Array:

@@ -34,16 +34,10 @@ _NARROW = 48
 _SLOWER, _SLOWER_PER_BYTE = 0.7, 0.006
 
 
-def tile_values(kernel: Kernel, left: Any, right: Any) -> Array:
-    """Return the (r, c) kernel values between a row operand and a column operand."""
-    if isinstance(left, SparseOperand):
-        return kernel.from_dots(sparse_dots(left, right), left.squares[:, None], right.squares)
-    return dense_values(kernel, left, right)
-
-
 def _transposed_values(kernel: Kernel, left: Any, right: Any) -> Array:
+    """Return the (c, r) kernel values between a row operand and a column operand."""
     if isinstance(left, SparseOperand):
-        return tile_values(kernel, left, right).T
+        return kernel.from_dots(sparse_dots(left, right), right.squares[:, None], left.squares)
     return dense_values(kernel, right, left)
 
 
@@ -54,7 +48,9 @@ def add_product(values: Array, weights: Array, total: Array) -> Array:
 
 
 def _add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Array) -> Array:
-    return add_product(tile_values(kernel, left, right), weights, total)
+    if isinstance(left, SparseOperand):
+        return total + (weights.T @ _transposed_values(kernel, left, right)).T
+    return add_product(dense_values(kernel, left, right), weights, total)
 
 
 def _sum_tiles(
@@ -88,7 +84,7 @@ def _joined_blocks(kernel: Kernel, rows: Array, *, lanes: int) -> Array:
 
 def _height(operand: Any) -> int:
     if isinstance(operand, SparseOperand):
-        return len(operand.place)
+        return len(operand.starts)
     return len(operand.codes if isinstance(operand, Coded) else operand)
 
 
@@ -127,16 +123,17 @@ class TiledGram(Gram):
     def __init__(self, kernel: Kernel, left: Rows, right: Rows) -> None:
         self.backend, self.dtype, self.cost = left.backend, left.dtype, left.cost
         self.kernel, self.left, self.right = kernel.astype(self.dtype), left, right
+        self.is_dense = isinstance(left, DenseRows) and self.backend.is_lone_cpu
         self.is_narrow = (
-            isinstance(left, DenseRows)
-            and self.backend.is_lone_cpu
-            and left.width <= _NARROW
-            and is_built_in(kernel)
-            and kernel.uses_dots()
+            self.is_dense and left.width <= _NARROW and is_built_in(kernel) and kernel.uses_dots()
         )
 
+    def _are_few(self, columns: Indices) -> bool:
+        """Whether columns repay a narrow program. In a fit so few are rare, but for single ones."""
+        return len(columns) <= (1 if self.left is self.right else FEW)
+
     def _panels(self, columns: Indices) -> Iterator[Panel]:
-        sizes = (FEW,) if len(columns) <= FEW else self.right.column_tiles
+        sizes = (FEW,) if self._are_few(columns) else self.right.column_tiles
         parts = list(tiles(len(columns), sizes))
         for start in range(0, len(parts), self.right.panel):
             yield [
@@ -211,7 +208,7 @@ class TiledGram(Gram):
         most, (height, width) = left.row_tiles[-1], left.inner_tile
         if len(rows) <= 5 * _FEW_ROWS:
             height, width = _FEW_ROWS, 2 * width
-        if len(columns) <= FEW:
+        if self._are_few(columns):
             width = FEW
         longest = FEW if width == FEW else most
         for items, _ in tiles(len(columns), (longest,)):
@@ -229,8 +226,7 @@ class TiledGram(Gram):
 
     def times(self, product: Product) -> Floats:
         out = np.zeros((len(product.rows), *product.weights.shape[1:]))
-        is_looped = self.backend.is_lone_cpu and isinstance(self.left, DenseRows)
-        totals = (self._looped_totals if is_looped else self._totals)(product)
+        totals = (self._looped_totals if self.is_dense else self._totals)(product)
         for places, picks, total in _one_ahead(totals):
             out[places] += unpadded(total, picks, product.weights)
         return out

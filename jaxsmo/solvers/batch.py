@@ -31,6 +31,8 @@ _USUAL_COLUMNS = 1500
 _TEAM_VARIABLES = 1 << 21
 # Small problems that repay compiling a program of their own.
 _MANY = 12
+# Variables up to which float32 saves too little to compile it beside the whole problems' float64.
+_MODEST = 4096
 # Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
 _CALLS_PER_JOB = 4
 
@@ -130,6 +132,8 @@ def _track_jobs(
     """Return the block driver's jobs, and how many of them may run at once."""
     fast, exact, scale = source.fast, source.exact, source.rounding_scale
     numbers = list(problems)
+    if begun and exact.is_narrow and max(len(p.sample) for p in problems.values()) <= _MODEST:
+        fast = exact
     if fast.cost > _WORTH_MERGING and not source.is_linear and source.originals is not None:
         problems = {number: problems[number].over(source.originals) for number in numbers}
     variables = sum(len(problem.sample) for problem in problems.values())
