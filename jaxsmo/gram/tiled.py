@@ -24,7 +24,7 @@ Places = Indices | slice
 # Column tiles that are prepared together: the items, size and operand of each.
 Panel = list[tuple[slice, int, Any]]
 
-# The tile for a handful of columns: single predictions and the linear kernel's w.
+# The tile for a handful of columns: a few predictions, or the linear kernel's w.
 FEW = 8
 # The tile for a handful of rows, such as those that the final check probes.
 _FEW_ROWS = 128
@@ -128,12 +128,15 @@ class TiledGram(Gram):
             self.is_dense and left.width <= _NARROW and is_built_in(kernel) and kernel.uses_dots()
         )
 
-    def _are_few(self, columns: Indices) -> bool:
-        """Whether columns repay a narrow program. In a fit so few are rare, but for single ones."""
-        return len(columns) <= (1 if self.left is self.right else FEW)
+    def _narrow_tile(self, columns: Indices) -> int | None:
+        """Return the width of a tile for very few columns. In a fit only single ones are common."""
+        if len(columns) == 1:
+            return 1
+        return FEW if len(columns) <= FEW and self.left is not self.right else None
 
     def _panels(self, columns: Indices) -> Iterator[Panel]:
-        sizes = (FEW,) if self._are_few(columns) else self.right.column_tiles
+        narrow = self._narrow_tile(columns)
+        sizes = (narrow,) if narrow else self.right.column_tiles
         parts = list(tiles(len(columns), sizes))
         for start in range(0, len(parts), self.right.panel):
             yield [
@@ -208,9 +211,8 @@ class TiledGram(Gram):
         most, (height, width) = left.row_tiles[-1], left.inner_tile
         if len(rows) <= 5 * _FEW_ROWS:
             height, width = _FEW_ROWS, 2 * width
-        if self._are_few(columns):
-            width = FEW
-        longest = FEW if width == FEW else most
+        narrow = self._narrow_tile(columns)
+        width, longest = narrow or width, narrow or most
         for items, _ in tiles(len(columns), (longest,)):
             across = -(-len(columns[items]) // width)
             operand = right.take(columns[items], longest, across * width)

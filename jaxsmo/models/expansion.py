@@ -41,6 +41,10 @@ def _piece(X: Any, start: int, stop: int) -> Any:
     return X.subset(np.arange(start, stop)) if isinstance(X, RemoteMatrix) else X[start:stop]
 
 
+def _dense_width(X: Any) -> int:
+    return X.shape[1] if len(getattr(X, "shape", ())) == 2 and not is_sparse(X) else 0
+
+
 @dataclass
 class Expansion:
     """p functions Σⱼ weightⱼ k(x, vectorⱼ) + intercept, over one set of support vectors.
@@ -86,6 +90,11 @@ class Expansion:
                 return False
             size = min(size, np.diff(self.vectors.indptr)[self.weights.indices].sum())
         return bool(size <= _LARGEST_W)
+
+    @cached_property
+    def _values_per_row(self) -> int:
+        # Rows are made dense, a piece at a time, if the vectors are.
+        return max(len(self.intercept), _dense_width(in_faster_form(self.vectors)))
 
     def _source(self, kernel: AnyKernel, backend: Backend | None = None) -> Source:
         return Source(kernel, self.vectors, backend or Backend.named(), may_shift=self.is_balanced)
@@ -164,9 +173,7 @@ class Expansion:
         without changing them. Rows with enough are then scored in float32.
         """
         count = row_count(X)
-        # Rows are made dense, a piece at a time, if either side is.
-        tables = [t for t in (X, in_faster_form(self.vectors)) if len(getattr(t, "shape", ())) == 2]
-        per_row = max([len(self.intercept), *(t.shape[1] for t in tables if not is_sparse(t))])
+        per_row = max(self._values_per_row, _dense_width(X))
         step = bucket(max(_CHUNK_VALUES // per_row, 1), 1)
         pieces = []
         for start in range(0, count, step):

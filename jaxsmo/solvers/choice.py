@@ -34,9 +34,10 @@ def _best(scores: Floats, count: int, above: float) -> Indices:
 
 def _varied(scores: Floats, count: int, above: float) -> Indices:
     """Like `_best`, but most are spread evenly over all the scores that exceed `above`."""
-    places, worst = np.flatnonzero(scores > above), _best(scores, count // _VARIETY, above)
+    places = np.flatnonzero(scores > above)
     if len(places) <= count:
         return places
+    worst = _best(scores, count // _VARIETY, above)
     rest = count - len(worst)
     return np.union1d(worst, places[np.arange(rest) * len(places) // rest])
 
