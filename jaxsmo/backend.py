@@ -233,6 +233,11 @@ class Backend:
         if len(spares) < 3 * self.workers:
             spares.append(array)
 
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Return zeros that were made on the devices, split along their first axis."""
+        with self.scope():
+            return jax.numpy.zeros(shape, dtype, device=self.sharding if self.is_split else None)
+
     def put(self, tree: T) -> T:
         """Move arrays to the device, keeping their dtype."""
         with self.scope():

@@ -130,8 +130,8 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         inputs.check_parameters(self)
-        settings = self._settings()
-        backend = Backend.named(self.device, self.n_devices)
+        backend = self._backend()
+        settings = self._settings(backend)
         X = inputs.check_rows(self, X, reset=True, stays_on=backend)
         weight = inputs.check_weights(sample_weight, row_count(X))
         task = self._pose(y, weight)
@@ -145,7 +145,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         if len(rows) < row_count(X):
             used = subset(X, rows, kernel)
             problems = [p._replace(sample=np.searchsorted(rows, p.sample)) for p in problems]
-        source = self._source(kernel, used)
+        source = self._source(kernel, used, backend)
         with progress_bar(len(problems), self.verbose) as report:
             solutions = self._solve_with_checkpoint(
                 source, problems, replace(settings, report=report)
@@ -164,22 +164,23 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         """Take in the solutions of `task.extras`; the caller's row i is `places[i]` of `source`."""
         raise NotImplementedError
 
-    def _settings(self) -> Settings:
+    def _backend(self) -> Backend:
+        return Backend.named(self.device, self.n_devices)
+
+    def _settings(self, backend: Backend) -> Settings:
         return Settings(
             tol=float(self.tol),
             max_steps=math.inf if self.max_iter == -1 else self.max_iter,
             deadline=time.monotonic() + (self.max_time or math.inf),
-            cache_bytes=Backend.named(self.device, self.n_devices).cache_bytes(self.cache_size),
+            cache_bytes=backend.cache_bytes(self.cache_size),
             shrinking=self.shrinking,
             # Cut short, it would leave nothing.
             may_use_primal=self.solver == "auto" and self.max_iter == -1 and not self.max_time,
         )
 
-    def _source(self, kernel: AnyKernel, X: Any) -> Source:
+    def _source(self, kernel: AnyKernel, X: Any, backend: Backend) -> Source:
         kind = HostsSource if isinstance(X, HostsMatrix) else Source
-        source = kind(
-            kernel, X, Backend.named(self.device, self.n_devices), may_shift=self._is_balanced
-        )
+        source = kind(kernel, X, backend, may_shift=self._is_balanced)
         inputs.check_domain(kernel, X)
         inputs.check_symmetry(source)
         return source

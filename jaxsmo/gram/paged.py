@@ -4,9 +4,8 @@ import numpy as np
 from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices
-from jaxsmo.gram.base import READ_COST, Gram, Product
+from jaxsmo.gram.base import READ_COST, Gram, Product, merged
 from jaxsmo.gram.codes import dense_values
-from jaxsmo.gram.square import Square
 from jaxsmo.gram.tiled import TiledGram, add_product, padded_weights, unpadded
 
 # Columns in a page, and the fewest that are worth one.
@@ -35,9 +34,6 @@ class PagedGram(Gram):
     def blocks(self, samples: Indices) -> AnyArray:
         return self.source.blocks(samples)
 
-    def square(self, samples: Indices, share: float) -> Square:
-        return self.source.square(samples, share)
-
     def _fetch(self, columns: Indices) -> None:
         missing, kernel = columns[self._slot[columns] < 0], self.source.kernel
         while len(missing) >= _FEWEST and len(self.pages) < self._capacity:
@@ -47,29 +43,62 @@ class PagedGram(Gram):
             page = [self.backend.run(dense_values, kernel, left, right) for *_, left in self._tiles]
             self.pages.append(page)
 
-    def _read(self, slots: Indices, weights: Floats, pages: Indices) -> Floats:
-        """Return the product for every row number up to the last."""
+    def standing(self) -> tuple[int, Indices]:
+        """Return the length of a device's share of all tiles, and each row's place among all."""
+        devices = len(self.backend.devices)
+        sizes = [len(operand) // devices for *_, operand in self._tiles]
+        stands, start = np.zeros(len(self._slot), np.intp), 0
+        for (places, picks, _), size in zip(self._tiles, sizes, strict=True):
+            device, place = np.divmod(np.asarray(picks), size)
+            stands[self.rows[places]] = device * sum(sizes) + start + place
+            start += size
+        return sum(sizes), stands
+
+    def _read(self, slots: Indices, weights: Floats) -> list[AnyArray]:
+        """Return each tile's product with stored columns."""
         spread = np.zeros((len(self.pages), _PAGE, *weights.shape[1:]))
         spread[np.divmod(slots, _PAGE)] = weights
-        terms = [(self.pages[k], padded_weights(spread[k], _PAGE, self.dtype)) for k in pages]
-        totals = []
-        for number, (*_, left) in enumerate(self._tiles):
-            total: AnyArray = np.zeros((len(left), *terms[0][1].shape[1:]), self.dtype)
-            for page, page_weights in terms:
-                total = self.backend.run(add_product, page[number], page_weights, total)
-            totals.append(total)
-        out = np.zeros((len(self._slot), *weights.shape[1:]))
-        for (places, picks, _), total in zip(self._tiles, totals, strict=True):
-            out[self.rows[places]] = unpadded(total, picks, weights)
-        return out
+        outputs = padded_weights(weights[:0], 0, self.dtype).shape[1:]
+        totals = [self.backend.zeros((len(left), *outputs), self.dtype) for *_, left in self._tiles]
+        for page in np.unique(slots // _PAGE):
+            terms = padded_weights(spread[page], _PAGE, self.dtype)
+            totals = [
+                self.backend.run(add_product, values, terms, total)
+                for values, total in zip(self.pages[page], totals, strict=True)
+            ]
+        return totals
+
+    def totals(self, columns: Indices, weights: Floats) -> list[AnyArray]:
+        """Return each tile's product with (c,) weights, and leave it on the devices."""
+        columns, weights = merged(columns, weights)
+        self._fetch(columns)
+        held = self._slot[columns] >= 0
+        totals = self._read(self._slot[columns[held]], weights[held])
+        for terms in self.source.terms(columns[~held], weights[~held]):
+            totals = [
+                self.source.add(left, terms, total)
+                for (*_, left), total in zip(self._tiles, totals, strict=True)
+            ]
+        return totals
 
     def times(self, product: Product) -> Floats:
         rows, columns, weights = product
         self._fetch(columns)
         slots = self._slot[columns]
         held = slots >= 0
-        pages = np.unique(slots[held] // _PAGE)
-        if len(pages) * self._page_values * READ_COST >= len(rows) * held.sum() * self.cost:
+        pages = len(np.unique(slots[held] // _PAGE))
+        if pages * self._page_values * READ_COST >= len(rows) * held.sum() * self.cost:
             return self.source.times(product)
         rest = self.source.times(Product(rows, columns[~held], weights[~held]))
-        return np.asarray(rest + self._read(slots[held], weights[held], pages)[rows])
+        totals = self._read(slots[held], weights[held])
+        out = np.zeros((len(self._slot), *weights.shape[1:]))
+        for (places, picks, _), total in zip(self._tiles, totals, strict=True):
+            out[self.rows[places]] = unpadded(total, picks, weights)
+        return np.asarray(rest + out[rows])
+
+    def _times_together(self, products: list[Product]) -> list[Floats]:
+        return (
+            super()._times_together(products)
+            if self._capacity
+            else self.source.times_each(products)
+        )

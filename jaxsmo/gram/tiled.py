@@ -189,20 +189,25 @@ class TiledGram(Gram):
         corners = diagonal_tiles(*samples.shape)
         return Square(self.backend.run(fill_tiles, store, self.kernel, rows, *corners), reader)
 
-    def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
-        rows, columns, weights = product
+    def terms(self, columns: Indices, weights: Floats) -> Iterator[list[tuple[Any, Floats]]]:
+        """Yield a product's column operands with their weights, a panel at a time."""
         for panel in self._panels(columns):
-            terms = [
+            yield [
                 (right, padded_weights(weights[part], size, self.dtype))
                 for part, size, right in panel
             ]
-            for places, picks, left in self.row_tiles(rows):
-                total: AnyArray = np.zeros((_height(left), *terms[0][1].shape[1:]), self.dtype)
-                for right, tile_weights in terms:
-                    total = self.backend.run(
-                        _add_tile, self.kernel, left, right, tile_weights, total
-                    )
-                yield places, picks, total
+
+    def add(self, left: Any, terms: list[tuple[Any, Floats]], total: AnyArray) -> AnyArray:
+        """Add a row operand's product with some `terms` to `total`."""
+        for right, weights in terms:
+            total = self.backend.run(_add_tile, self.kernel, left, right, weights, total)
+        return total
+
+    def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
+        for terms in self.terms(product.columns, product.weights):
+            for places, picks, left in self.row_tiles(product.rows):
+                zeros = np.zeros((_height(left), *terms[0][1].shape[1:]), self.dtype)
+                yield places, picks, self.add(left, terms, zeros)
 
     def _looped_totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         """Like `_totals`, with the loop over tiles inside the program."""
@@ -236,6 +241,9 @@ class TiledGram(Gram):
 
 class LinearGram(TiledGram):
     """The linear kernel, whose products go through w = Σ βⱼ xⱼ and need no kernel values."""
+
+    def terms(self, columns: Indices, weights: Floats) -> Iterator[list[tuple[Any, Floats]]]:
+        yield [(self.right.combine(columns, weights[:, None], 1), np.ones(1, self.dtype))]
 
     def times(self, product: Product) -> Floats:
         rows, columns, weights = product

@@ -10,6 +10,7 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
 from jaxsmo import kernels
+from jaxsmo.backend import Backend
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.estimators.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
@@ -41,6 +42,21 @@ def is_ours(estimator: Any) -> bool:
     return type(final_step(estimator)[1]) in (SVC, NuSVC, SVR, NuSVR, OneClassSVM)
 
 
+def placed(estimator: Any, device: str | None, n_devices: int) -> Any:
+    """Return a copy whose model runs on a search's devices. The defaults leave the model's own."""
+    given: dict[str, Any] = {} if device is None else {"device": device}
+    given |= {} if n_devices == 1 else {"n_devices": n_devices}
+    if not given:
+        return estimator
+    prefix, model = final_step(estimator)
+    if not isinstance(model, BaseSVM):
+        raise ValueError(f"device and n_devices are for jaxsmo's models, and not for {model!r}.")
+    model = SVC(device=model.device, n_devices=model.n_devices).set_params(**given)
+    inputs.check_parameters(model)
+    Backend.named(model.device, model.n_devices)
+    return clone(estimator).set_params(**{prefix + name: value for name, value in given.items()})
+
+
 def _key(params: dict[str, Any], names: Iterable[str]) -> Hashable:
     """Plain values are compared by value, and all others by identity."""
     return frozenset(
@@ -68,9 +84,15 @@ class Candidate:
     have the same kernel parameters, and those with the same `ladder_key` differ only in `height`.
     """
 
-    def __init__(self, number: int, estimator: Any, params: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        number: int,
+        estimator: Any,
+        params: dict[str, Any],
+        devices: tuple[str | None, int] = (None, 1),
+    ) -> None:
         self.number = number
-        self.estimator = clone(estimator).set_params(**clone(params, safe=False))
+        self.estimator = placed(clone(estimator).set_params(**clone(params, safe=False)), *devices)
         prefix, self.model = final_step(self.estimator)
         model = self.model
         self.is_batched = is_ours(self.estimator) and _can_batch(self.estimator, model)

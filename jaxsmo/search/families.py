@@ -147,7 +147,7 @@ class Batch:
 
     def __init__(self, table: Table, jobs: list[Job], source: Source, values: float) -> None:
         self.table, self.jobs, self.source, self.seconds = table, jobs, source, 0.0
-        self._candidate, self._settings = jobs[0].candidate, jobs[0].model._settings()
+        self._candidate, self._settings = jobs[0].candidate, jobs[0].model._settings(source.backend)
         self._served = table.dots.serve(source, values, self._settings.cache_bytes // 2)
         if self._served is not source:
             self._settings = replace(self._settings, cache_bytes=self._settings.cache_bytes // 2)
@@ -210,7 +210,7 @@ def batches(table: Table, jobs: list[Job], families: int) -> list[Batch]:
     groups = grouped(jobs, lambda job: id(job.kernel))
     kernels: list[Any] = [group[0].kernel for group in groups]
     widest = max(kernels, key=lambda kernel: kernel.gamma) if len(groups) > 1 else kernels[0]
-    source = jobs[0].model._source(widest, table.X)
+    source = jobs[0].model._source(widest, table.X, jobs[0].model._backend())
     sizes = [len(problem.sample) for job in jobs for problem in job.rung.problems]
     values = families * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
     whole = Batch(table, jobs, source, values)

@@ -60,12 +60,43 @@ class GridSearchCV(model_selection.GridSearchCV):  # type: ignore[misc]
 
     It takes the same arguments and has the same attributes. The estimator may be a model or a
     `Pipeline` that ends in one; any other is left to scikit-learn, and only then is `n_jobs` used.
+    `device` and `n_devices`, unless they are left at their defaults, replace the model's own.
 
     >>> from jaxsmo import SVC
     >>> X, y = [[0.0], [1.0], [2.0], [3.0], [4.0], [5.0]], [0, 1, 1, 0, 0, 1]
     >>> GridSearchCV(SVC(), {"C": [0.1, 10]}, cv=3).fit(X, y).cv_results_["params"]
     [{'C': 0.1}, {'C': 10}]
     """
+
+    def __init__(
+        self,
+        estimator: Any,
+        param_grid: Any,
+        *,
+        scoring: Any = None,
+        n_jobs: int | None = None,
+        refit: Any = True,
+        cv: Any = None,
+        verbose: int = 0,
+        pre_dispatch: int | str = "2*n_jobs",
+        error_score: Any = np.nan,
+        return_train_score: bool = False,
+        device: str | None = None,
+        n_devices: int = 1,
+    ) -> None:
+        super().__init__(
+            estimator,
+            param_grid,
+            scoring=scoring,
+            n_jobs=n_jobs,
+            refit=refit,
+            cv=cv,
+            verbose=verbose,
+            pre_dispatch=pre_dispatch,
+            error_score=error_score,
+            return_train_score=return_train_score,
+        )
+        self.device, self.n_devices = device, n_devices
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Score every candidate on every fold, then refit the best on all the rows.
@@ -76,7 +107,8 @@ class GridSearchCV(model_selection.GridSearchCV):  # type: ignore[misc]
         settings = list(model_selection.ParameterGrid(self.param_grid))
         if not settings:
             raise ValueError("param_grid has no candidates.")
-        candidates = [Candidate(n, self.estimator, setting) for n, setting in enumerate(settings)]
+        devices = self.device, self.n_devices
+        candidates = [Candidate(n, self.estimator, p, devices) for n, p in enumerate(settings)]
         if not any(is_ours(candidate.estimator) for candidate in candidates):
             super().fit(X, y, **params)
             return self

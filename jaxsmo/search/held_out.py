@@ -103,7 +103,11 @@ class HeldOutLoss:
         loss: Loss,
     ) -> None:
         X, y, weight = data
-        self._model, self._loss, self._source = model, loss, model._source(kernel, X)
+        self._model, self._loss, self._source = (
+            model,
+            loss,
+            model._source(kernel, X, model._backend()),
+        )
         self._rows = self._source.shifted_rows()
         self._posed: list[DualProblem] = []
         self._tests: list[_Test] = []
@@ -137,7 +141,7 @@ class HeldOutLoss:
             started_near(_scaled(posed, setting.C), last.start * (setting.C / self._C))
             for posed, last in zip(self._posed, self._solved, strict=True)
         ]
-        settings = model._settings()
+        settings = model._settings(source.backend)
         try:
             solutions = model._solve(source, problems, settings)
         except ValueError as error:  # the kernel's values overflow

@@ -20,6 +20,7 @@ from jaxsmo.backend import Backend
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.pure.arguments import PER_COLUMN
+from jaxsmo.search.candidates import placed
 from jaxsmo.search.held_out import HeldOutLoss, Loss, Setting, Unsolvable
 
 # Adam then changes each value by up to a fifth at a step, and crosses a usual grid in forty.
@@ -177,6 +178,8 @@ def tune(
     per_column: bool = False,
     loss: Loss | None = None,
     verbose: bool = False,
+    device: str | None = None,
+    n_devices: int = 1,
 ) -> Tuned:
     """Learn the C and the kernel parameters of an `SVC`, `NuSVC`, `SVR` or `NuSVR`.
 
@@ -191,6 +194,7 @@ def tune(
         is_classifier(estimator) or is_regressor(estimator)
     ):
         raise ValueError(f"estimator must be jaxsmo's SVC, NuSVC, SVR or NuSVR; got {estimator!r}.")
+    estimator = placed(estimator, device, n_devices)
     if not isinstance(steps, Integral) or int(steps) < 0:
         raise ValueError(f"steps must be a whole number, not negative; got {steps!r}.")
     optimizer = optax.adam(_LEARNING_RATE) if optimizer is None else optimizer

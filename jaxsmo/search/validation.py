@@ -1,7 +1,8 @@
 """Cross-validation on the batched engine, with scikit-learn's signatures and results.
 
 The estimator may be a model or a `Pipeline` that ends in one. Any other is left to scikit-learn,
-and only then are `n_jobs` and `pre_dispatch` used.
+and only then are `n_jobs` and `pre_dispatch` used. `device` and `n_devices`, unless they are left
+at their defaults, replace the model's own.
 """
 
 import warnings
@@ -17,7 +18,7 @@ from sklearn.utils import indexable
 
 from jaxsmo import checks
 from jaxsmo.arrays import Floats, Indices, row_count
-from jaxsmo.search.candidates import Candidate, final_step, is_ours
+from jaxsmo.search.candidates import Candidate, final_step, is_ours, placed
 from jaxsmo.search.folds import Fold, make_folds, permuted_folds
 from jaxsmo.search.scoring import Routed, Scoring, route
 from jaxsmo.search.trials import Trial, Trials
@@ -64,6 +65,11 @@ class _Validation:
         return scores.test["score"]
 
 
+def _theirs(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that scikit-learn's function takes."""
+    return {name: value for name, value in arguments.items() if name not in ("device", "n_devices")}
+
+
 def _succeeded(trials: Generator[Trial]) -> Iterator[Trial]:
     with closing(trials):
         for trial in trials:
@@ -85,10 +91,13 @@ def cross_val_score(
     params: dict[str, Any] | None = None,
     pre_dispatch: int | str = "2*n_jobs",
     error_score: Any = np.nan,
+    device: str | None = None,
+    n_devices: int = 1,
 ) -> Floats:
     """Return the (folds,) scores on the held-out rows."""
+    estimator = placed(estimator, device, n_devices)
     if not is_ours(estimator):
-        return np.asarray(model_selection.cross_val_score(**locals()))
+        return np.asarray(model_selection.cross_val_score(**_theirs(locals())))
     run = _Validation(
         estimator,
         X,
@@ -135,10 +144,13 @@ def cross_val_predict(
     params: dict[str, Any] | None = None,
     pre_dispatch: int | str = "2*n_jobs",
     method: str = "predict",
+    device: str | None = None,
+    n_devices: int = 1,
 ) -> Any:
     """Return for each row the output of `method` from the fit that held that row out."""
+    estimator = placed(estimator, device, n_devices)
     if not is_ours(estimator):
-        return model_selection.cross_val_predict(**locals())
+        return model_selection.cross_val_predict(**_theirs(locals()))
     if not (method == "predict" or method in _ABSENT) or not hasattr(estimator, method):
         raise ValueError(
             f"method must be one of {['predict', *_ABSENT]} that the estimator has; got {method!r}."
@@ -177,13 +189,16 @@ def permutation_test_score(
     verbose: int = 0,
     scoring: Any = None,
     params: dict[str, Any] | None = None,
+    device: str | None = None,
+    n_devices: int = 1,
 ) -> tuple[float, Floats, float]:
     """Return the cross-validated score, the scores with y permuted, and the p-value.
 
     With `groups`, y is permuted within each group.
     """
+    estimator = placed(estimator, device, n_devices)
     if not is_ours(estimator):
-        return model_selection.permutation_test_score(**locals())  # type: ignore[no-any-return]
+        return model_selection.permutation_test_score(**_theirs(locals()))  # type: ignore[no-any-return]
     if not isinstance(n_permutations, Integral) or int(n_permutations) < 1:
         raise ValueError(f"n_permutations must be a positive integer; got {n_permutations!r}.")
     if y is None:
@@ -225,6 +240,8 @@ def regularization_path(
     cv: Any = None,
     verbose: int = 0,
     params: dict[str, Any] | None = None,
+    device: str | None = None,
+    n_devices: int = 1,
 ) -> RegularizationPath:
     """Fit an `SVC`, `SVR` or `NuSVR` for each of `Cs`, each starting from the one below.
 
@@ -235,6 +252,7 @@ def regularization_path(
     >>> regularization_path(SVC(kernel="linear"), X, y, [0.01, 10]).n_support.tolist()
     [4, 2]
     """
+    estimator = placed(estimator, device, n_devices)
     prefix, model = final_step(estimator)
     if not is_ours(estimator) or not hasattr(model, "C"):
         raise ValueError(

@@ -19,6 +19,7 @@ from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import primal
 from jaxsmo.solvers.block import run_tracks
 from jaxsmo.solvers.lanes import lane_count
+from jaxsmo.solvers.resident import SplitTrack
 from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.track import Track
 from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, largest, solve_whole
@@ -134,7 +135,12 @@ def _track_jobs(
     numbers = list(problems)
     if begun and exact.is_narrow and max(len(p.sample) for p in problems.values()) <= _MODEST:
         fast = exact
-    if fast.cost > _WORTH_MERGING and not source.is_linear and source.originals is not None:
+    is_tiled = isinstance(fast, TiledGram) and not is_sparse(source.X)
+    # Too few problems to give each device one are split by rows, errors and all.
+    is_large = min(len(problem.sample) for problem in problems.values()) > WHOLE_SIZES[-1]
+    is_split = is_tiled and is_large and len(numbers) < len(fast.backend.devices)
+    is_plain = not (source.is_linear or is_split)
+    if is_plain and fast.cost > _WORTH_MERGING and source.originals is not None:
         problems = {number: problems[number].over(source.originals) for number in numbers}
     variables = sum(len(problem.sample) for problem in problems.values())
     rows = union([problem.sample for problem in problems.values()])
@@ -152,14 +158,18 @@ def _track_jobs(
             workers, teams = 1, -(-variables // _TEAM_VARIABLES)
         else:  # problems over different rows have few values in common
             shared, teams = None, len(numbers)
-    elif type(fast) is TiledGram and fast.cost > WORTH_CACHING and not is_sparse(source.X):
-        shared = PagedGram(fast, rows, settings.cache_bytes)  # on an accelerator, or split
+    elif is_tiled:
+        assert isinstance(fast, TiledGram)
+        is_paged = fast.cost > WORTH_CACHING and not source.is_linear  # not on a lone CPU
+        if is_paged or is_split:
+            shared = PagedGram(fast, rows, settings.cache_bytes * is_paged)
 
     def track(number: int) -> Track:
         problem, steps = problems[number], 0
         if number in begun:
             problem, steps = problem._replace(start=begun[number].beta), int(begun[number].steps)
-        return Track(
+        kind = partial(SplitTrack, shared) if is_split else Track  # type: ignore[arg-type]
+        return kind(
             problem,
             settings,
             scale=scale[problem.sample],

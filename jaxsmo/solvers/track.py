@@ -73,6 +73,11 @@ class Track:
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
         self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
 
+    @property
+    def _holds_all_errors(self) -> bool:
+        """Whether variables that are not active are parked, and none is kept elsewhere."""
+        return True
+
     def run(self) -> Course[Solution]:
         yield from self._take_in_rows()
         if not self._is_settled() and self.gap > _EARLY_REVIEW * self._aim:
@@ -174,7 +179,7 @@ class Track:
             if self._is_settled() or (blocks and (self.gap <= enough or self.crawl.wants_restart)):
                 return
             self.settings.report(0, self.gap / (self._unit or 1))
-            if self.settings.shrinking:
+            if self.settings.shrinking and self._holds_all_errors:
                 choice.shrink(self.active, self._ends)
             yield from self._solve_block(enough)
 
@@ -187,7 +192,7 @@ class Track:
         # Only differences within a group matter, and float32 resolves them best near zero.
         offsets = (self._ends.middle[:, None] * part.groups).sum(0)
         errors = active.errors[places] - offsets
-        is_all = len(places) == len(active.members)
+        is_all = len(places) == len(active.members) and self._holds_all_errors
         # With nu-SVC the aim moves with the margin, so even the last block goes by stages.
         is_last = is_all and not self.problem.margin.any()
         size = fitting(len(places), choice.BLOCK_SIZES)
@@ -216,12 +221,16 @@ class Track:
         self._account(changed, change)
         active.errors[places] = new_errors + offsets
         if not is_all:
-            is_outside = np.ones(len(active.members), bool)
-            is_outside[places] = False
-            outside = Backlog(active.members[is_outside], changed, change)
-            active.errors[is_outside] -= yield from self.products.one(
-                outside, is_exact=self.is_exact
-            )
+            yield from self._update_outside(places, changed, change)
+
+    def _update_outside(self, places: Indices, changed: Indices, change: Floats) -> Course[None]:
+        """Bring up to date the active errors that are not at a block's `places`."""
+        is_outside = np.ones(len(self.active.members), bool)
+        is_outside[places] = False
+        outside = Backlog(self.active.members[is_outside], changed, change)
+        self.active.errors[is_outside] -= yield from self.products.one(
+            outside, is_exact=self.is_exact
+        )
 
     def _check(self, *, is_last: bool) -> Course[Solution]:
         """Recompute in float64 every error that could decide the verdict, and give it.

@@ -44,9 +44,12 @@ def test_signatures_and_other_estimators(name):
     ours, theirs = (
         inspect.signature(getattr(m, name)).parameters for m in (jaxsmo, model_selection)
     )
-    assert [(p.name, p.kind, repr(p.default)) for p in ours.values()] == [
-        (p.name, p.kind, repr(p.default)) for p in theirs.values()
+    assert [str(p.replace(annotation=p.empty)) for p in ours.values()] == [
+        *map(str, theirs.values()),
+        "device=None",
+        "n_devices=1",
     ]
+    assert ours["device"].kind is inspect.Parameter.KEYWORD_ONLY
     options = {"n_permutations": 2} if "permutation" in name else {}
     np.testing.assert_equal(*both(name, lambda m: RidgeClassifier(), X, LABELS, **options))
 

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from sklearn.base import clone
 
-from jaxsmo import SVC, SVR, fit_across_hosts
+from jaxsmo import SVC, SVR, NuSVC, fit_across_hosts
 from jaxsmo.backend import Backend
 from jaxsmo.gram.paged import PagedGram
 from jaxsmo.gram.sharded import ShardedRows
+from jaxsmo.solvers.resident import SplitErrors
 from jaxsmo.solvers.settings import Settings
 from tests.truth import true_gap
 
@@ -46,6 +47,16 @@ def devices():
             lanes[shard.device.id] += int(np.count_nonzero(np.asarray(shard.data)))
         return result
 
+    errors, returned, advance = collections.Counter(), [], SplitErrors.advance
+
+    def count_errors(self, *arguments):
+        candidates, values = advance(self, *arguments)
+        returned.append(len(candidates))
+        for shard in self.share.scores.addressable_shards:
+            errors[shard.device.id] = int(np.count_nonzero(np.asarray(shard.data)))
+        return candidates, values
+
+    SplitErrors.advance = count_errors
     ShardedRows.lay_out, Backend.run_split = count_rows, count_lanes
     cases = [
         (SVC(n_devices=-1), signal > 0),
@@ -54,6 +65,11 @@ def devices():
         (SVC(multi_class="ovr", n_devices=4), classes // 2),
     ]
     fits = [compared(model.fit(X, y), y) for model, y in cases]
+    tall = generator.normal(size=(8000, 3))
+    returned.clear()
+    for model, y in ((NuSVC(nu=0.2), tall[:, 0] > tall[:, 1] ** 2), (SVR(), tall[:, 0] ** 2)):
+        fits.append(compared(model.set_params(n_devices=4).fit(tall, y), y, X=tall))
+    most_returned = max(returned)
     caches, build, held = [], PagedGram.__init__, collections.Counter()
     PagedGram.__init__ = lambda self, *args: caches.append(self) or build(self, *args)
     wide = np.hstack([X, 0.1 * generator.normal(size=(len(X), 450))])
@@ -61,8 +77,10 @@ def devices():
     for values in itertools.chain(*caches[0].pages):
         held.update({shard.device.id: shard.data.size for shard in values.addressable_shards})
     assert not values.is_fully_replicated
-    shares = {"rows": rows, "lanes": lanes, "cache": held}
-    return {"fits": fits} | {name: list(share.values()) for name, share in shares.items()}
+    shares = {"rows": rows, "lanes": lanes, "cache": held, "errors": errors}
+    return {"fits": fits, "returned": most_returned} | {
+        name: list(share.values()) for name, share in shares.items()
+    }
 
 
 def hosts(address, process):

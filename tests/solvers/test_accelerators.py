@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.linear_model import RidgeClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
+import jaxsmo
 from jaxsmo import SVC, NuSVR
 from jaxsmo.backend import Backend
 from jaxsmo.gram.paged import PagedGram
@@ -116,3 +120,29 @@ def test_a_missing_device_says_how_to_install_it_but_old_models_predict():
     model = SVC().fit(X[:50], signal[:50] > 0)
     expected = model.decision_function(X)
     np.testing.assert_array_equal(model.set_params(device="gpu").decision_function(X), expected)
+
+
+SEARCHES = {
+    "grid": lambda m, *data, **on: jaxsmo.GridSearchCV(m, {"svc__C": [1]}, **on).fit(*data),
+    "score": jaxsmo.cross_val_score,
+    "predict": jaxsmo.cross_val_predict,
+    "permutation": partial(jaxsmo.permutation_test_score, n_permutations=1),
+    "path": partial(jaxsmo.regularization_path, Cs=[1]),
+    "tune": lambda m, *data, **on: jaxsmo.tune(m[-1], *data, steps=0, **on),
+}
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_runs_on_its_device_and_leaves_the_estimator_alone(monkeypatch, name):
+    asked, named, model = set(), Backend.named, make_pipeline(StandardScaler(), SVC(device="tpu"))
+    with pytest.raises(ValueError, match="n_devices=64"):
+        SEARCHES[name](model, X[:40], X[:40, 0] > 0, device="cpu", n_devices=64)
+    monkeypatch.setattr(Backend, "named", lambda *args: asked.add(args) or named(*args))
+    SEARCHES[name](model, X[:40], X[:40, 0] > 0, device="cpu", n_devices=-1)
+    assert ("cpu", -1) in asked and not any("tpu" in args for args in asked)
+    assert (model[-1].device, model[-1].n_devices) == ("tpu", 1)
+
+
+def test_devices_are_refused_for_other_estimators():
+    with pytest.raises(ValueError, match="for jaxsmo's models"):
+        jaxsmo.cross_val_score(RidgeClassifier(), X, signal > 0, device="cpu")

@@ -50,8 +50,10 @@ def test_four_devices_give_the_one_device_optimum_and_share_the_values():
     )
     for split, single, gap in result["fits"]:
         assert split == pytest.approx(single, rel=1e-5) and gap <= 1e-3
-    for work in (result["rows"], result["lanes"], result["cache"]):
+    for work in (result["rows"], result["lanes"], result["cache"], result["errors"]):
         assert len(work) == 4 and max(work) < 0.3 * sum(work)
+    # Of 8,000 errors, a round returns 1,024 for each of two groups and two directions.
+    assert result["returned"] <= 4096
 
 
 def test_the_example_gives_both_processes_the_one_process_optimum(address):
