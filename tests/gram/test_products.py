@@ -1,0 +1,42 @@
+"""Products and columns of every shape, against NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.metrics.pairwise import rbf_kernel
+
+from jaxsmo.backend import Backend
+from jaxsmo.gram.base import Product
+from jaxsmo.gram.sources import Source
+from jaxsmo.kernels import RBF
+
+SPARSE = sparse.random_array((4300, 900), density=0.01, format="csr", rng=0)
+TABLES = {"sparse": SPARSE, "dense": np.random.default_rng(0).normal(size=(4300, 3))}
+GRAMS = {name: Source(RBF(0.2), X, Backend.named("cpu")).exact for name, X in TABLES.items()}
+LENGTHS = st.sampled_from([1, 2, 129, 700, 4200])
+
+
+@pytest.mark.parametrize("name", TABLES)
+@settings(max_examples=12)
+@given(
+    seed=st.integers(0, 10**6), height=LENGTHS, width=LENGTHS, outputs=st.sampled_from([(), (3,)])
+)
+def test_any_request_gives_the_true_values(name, seed, height, width, outputs):
+    r, X = np.random.default_rng(seed), TABLES[name]
+    rows, columns = r.choice(4300, height), r.choice(4300, width, replace=False)
+    weights, K = r.normal(size=(width, *outputs)), rbf_kernel(X[rows], X[columns], gamma=0.2)
+    assert_allclose(GRAMS[name].times(Product(rows, columns, weights)), K @ weights, atol=1e-11)
+    assert_allclose(GRAMS[name].columns(columns[:300], rows), K.T[:300], atol=1e-13)
+
+
+def test_sparse_products_do_not_depend_on_the_number_of_threads(monkeypatch):
+    product = Product(np.arange(4300), np.arange(700), np.random.default_rng(0).normal(size=700))
+    results = []
+    for workers in (1, 2, 3):
+        monkeypatch.setattr(Backend, "workers", workers)
+        results.append(GRAMS["sparse"].times(product))
+    assert_array_equal(results[0], results[1])
+    assert_array_equal(results[0], results[2])
