@@ -17,6 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsmo.arrays import AnyArray, aligned
+from jaxsmo.threads import SPARE_THREADS
 
 T = TypeVar("T")
 
@@ -230,7 +231,7 @@ class Backend:
         spares = _SPARES[
             self.device if isinstance(array, Array) else None, array.shape, array.dtype
         ]
-        if len(spares) < 3 * self.workers:
+        if len(spares) < self.workers + SPARE_THREADS:
             spares.append(array)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:

@@ -29,7 +29,7 @@ def at(array: Array, index: Array) -> Array:
 def write(array: Array, values: Array, *corner: AnyArray) -> Array:
     """Write `values` from a `corner` known to be in range, on the last axes that it names."""
     corner = (jnp.zeros_like(corner[0]),) * (array.ndim - len(corner)) + corner
-    values = lax.expand_dims(values, range(array.ndim - values.ndim))
+    values = lax.expand_dims(jnp.asarray(values, array.dtype), range(array.ndim - jnp.ndim(values)))
     return lax.dynamic_update_slice(array, values, corner, allow_negative_indices=False)
 
 

@@ -41,7 +41,7 @@ class Gram(ABC):
     # must then use each as it was given.
     is_symmetric = True
     # Whether a program fills a `square`, and whether it can do so row by row as they are needed.
-    is_dense = is_narrow = False
+    fills_on_device = is_narrow = False
 
     @abstractmethod
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
@@ -63,11 +63,15 @@ class Gram(ABC):
 
         Unless that is 1, values may be left to a reader.
         """
-        store, size = self.backend.spare(SHAPE, self.dtype, for_host=True), samples.shape[1]
+        return Square(
+            self._fill_diagonal(samples, self.backend.spare(SHAPE, self.dtype, for_host=True))
+        )
+
+    def _fill_diagonal(self, samples: Indices, store: Floats) -> Floats:
         for lane, rows in enumerate(samples):
-            part = slice(lane * size, (lane + 1) * size)
+            part = slice(lane * len(rows), (lane + 1) * len(rows))
             self._fill_block(rows, store[part, part])
-        return Square(store)
+        return store
 
     def _fill_block(self, rows: Indices, out: Floats) -> None:
         # Padding repeats one row, whose values are computed once.

@@ -120,15 +120,13 @@ class CachedGram(Gram):
         starts, places = self._slot[rows] * (self._pages * _PAGE), self._place[rows]
         if share < 1 and starts.min() >= 0:
             return self._gathering(starts, places)
-        if share == 1 or self.source.is_dense:
+        if share == 1 or self.source.fills_on_device:
             square = self.source.square(samples, 1)
             # With a reader that it never uses, it shares the program of the blocks that do.
             return square._replace(reader=self._reader(starts, places)) if share < 1 else square
-        size, block = samples.shape[1], self._store[-SIDE:]
-        for lane, own in enumerate(samples):
-            self._fill_block(own, block[lane * size : (lane + 1) * size, :size])
+        self._fill_diagonal(samples, self._store[-SIDE:])
         places = np.arange(len(rows))
-        return self._gathering((len(self._store) - SIDE + places) * _PAGE, places % size)
+        return self._gathering((len(self._store) - SIDE + places) * _PAGE, places)
 
     def _reader(self, starts: Indices, places: Indices) -> Gathered:
         index = np.int32 if self._store.size < 2**31 else np.int64

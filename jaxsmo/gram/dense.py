@@ -59,7 +59,6 @@ class DenseRows:
             largest //= 2
         self.row_tiles = (largest // 4, largest)
         self.column_tiles = (largest // 32, largest // 8)
-        self.inner_tile = (min(1024, largest // 2), min(128, largest // 8))
         # Column tiles prepared together and summed on the device. It bounds memory and rounding.
         self.panel = 8
 

@@ -15,10 +15,11 @@ from jax.experimental import multihost_utils
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.dense import DenseRows
+from jaxsmo.gram.kinds import tiled_gram
 from jaxsmo.gram.remote import RemoteMatrix, row_moments
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.square import Square
-from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram
+from jaxsmo.gram.tiled import Rows, TiledGram
 from jaxsmo.kernels import Kernel
 
 
@@ -92,7 +93,7 @@ class HostsGram(Gram):
         centre = source.centre_for(self.dtype)
         right = DenseRows(source.X[columns], centre, self.dtype, self.backend, source.padded_width)
         assert isinstance(source.formula, Kernel)
-        return (LinearGram if source.is_linear else TiledGram)(source.formula, left or right, right)
+        return tiled_gram(source.formula, left or right, right)
 
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         gram, numbers = self._against(columns, self._own), np.arange(len(columns))

@@ -14,11 +14,11 @@ from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.dense import DenseRows, standard_width
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
+from jaxsmo.gram.kinds import tiled_gram
 from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form
-from jaxsmo.gram.threaded import ThreadedGram
-from jaxsmo.gram.tiled import LinearGram, Rows, TiledGram, tiles
+from jaxsmo.gram.tiled import Rows, tiles
 from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
 
 # A kernel object, or a function of two sets of rows that only the host can run.
@@ -184,9 +184,7 @@ class Source:
             )
         own = self._own_rows(dtype)
         sides = (own if other is None else self._rows(other, dtype), own)
-        is_threaded = isinstance(own, SparseRows) and own.backend.is_cpu
-        kind = LinearGram if self.is_linear else ThreadedGram if is_threaded else TiledGram
-        return kind(kernel, *(sides[::-1] if swap else sides))
+        return tiled_gram(kernel, *(sides[::-1] if swap else sides))
 
     @property
     def workers(self) -> int:

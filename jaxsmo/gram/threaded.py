@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from jaxsmo.arrays import Floats, Indices
 from jaxsmo.gram.base import CALL_COST, Product
 from jaxsmo.gram.tiled import TiledGram, tiles
+from jaxsmo.threads import Pool
 
 T = TypeVar("T")
 
@@ -20,9 +20,9 @@ _WORTH_SPLITTING = 4
 
 
 @functools.cache
-def _pool(workers: int) -> ThreadPoolExecutor:
+def _pool(workers: int) -> Pool:
     """Return threads that stay: a new one's first calls cost more than most pieces."""
-    return ThreadPoolExecutor(workers, "jaxsmo")
+    return Pool(workers, "jaxsmo")
 
 
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads

@@ -8,7 +8,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.families import Batch, Crew, Job, Poser, batches
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
 from jaxsmo.search.tables import Table, TransformedTable
+from jaxsmo.threads import SPARE_THREADS, Pool
 
 # Folds posed at a time: enough to fill the device's calls, few enough to overlap with them.
 _FOLDS = 256
@@ -88,11 +89,10 @@ class Trials:
         """Pose and score in this thread, while others solve."""
         models = [candidate.model for candidate in self.candidates if candidate.is_batched]
         workers = min((Backend.available(model.device).workers for model in models), default=1)
-        # With spare threads, no core idles while others wait or the last few batches finish.
-        threads = workers + 3 * (workers > 1)
+        threads = workers + SPARE_THREADS * (workers > 1)
         if any(model.n_devices != 1 for model in models):
             threads = 1  # programs that span devices must start in the same order on each
-        pool, crew = ThreadPoolExecutor(threads), Crew(threads)
+        pool, crew = Pool(threads), Crew(threads)
         device = jax.default_device.value
         running: deque[tuple[Batch, Future[None]]] = deque()
 

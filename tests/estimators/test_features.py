@@ -18,6 +18,7 @@ from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from jaxsmo.backend import Backend
 from jaxsmo.estimators import base
 from tests import random_problems
 from tests.truth import true_gap
@@ -223,3 +224,23 @@ def test_a_callable_kernel_on_lists_of_numbers_gets_lists_for_one_row_too():
 
     model = SVC(kernel=shared).fit([[1, 2], [1, 2, 3], [7], [7, 8]], [0, 0, 1, 1])
     assert model.predict([[7, 9]]).tolist() == [1]
+
+
+def test_few_very_wide_rows_need_operands_of_only_their_own_size(monkeypatch):
+    sizes, run = [], Backend.run
+
+    def recording(self, function, *arguments, **static):
+        sizes.extend(np.size(leaf) for leaf in jax.tree.leaves(arguments))
+        return run(self, function, *arguments, **static)
+
+    monkeypatch.setattr(Backend, "run", recording)
+    X, y = np.random.default_rng(0).normal(size=(10, 60_000)), np.arange(10) % 2
+    assert true_gap(SVC(gamma=1e-5).fit(X, y), X, y) <= 1e-3
+    assert max(sizes) <= 128 * 62_000
+
+
+def test_a_fit_works_with_jit_disabled():
+    X, y = np.array([[0.0], [1.0], [3.0], [4.0]]), [0, 0, 1, 1]
+    with jax.disable_jit():
+        model = SVC(kernel="linear", C=10).fit(X, y)
+    np.testing.assert_allclose([model.coef_[0, 0], model.intercept_[0]], [1, -2], atol=1e-3)

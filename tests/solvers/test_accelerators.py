@@ -59,7 +59,7 @@ def test_programs_are_sound_for_the_platform(pretend, kept_sparse, device):
     for model, rows, y in cases:
         model.set_params(device=device).fit(rows, y)
         assert model.converged_ and true_gap(model, rows, y) <= 1e-3
-    assert {"_solve_lanes", "_joined_blocks", "_add_tile"} <= {name for name, *_ in pretend}
+    assert {"_solve_lanes", "_joined_blocks", "add_tile"} <= {name for name, *_ in pretend}
     products = [
         line for text in pretend.values() for line in text.splitlines() if "dot_general " in line
     ]

@@ -1,0 +1,20 @@
+"""Picks the class that computes a kernel's values on rows of a given form."""
+
+from jaxsmo.gram.linear import LinearGram, LoopedLinearGram
+from jaxsmo.gram.looped import LoopedGram
+from jaxsmo.gram.sparse import SparseRows
+from jaxsmo.gram.threaded import ThreadedGram
+from jaxsmo.gram.tiled import Rows, TiledGram
+from jaxsmo.kernels import Kernel, Linear
+
+
+def tiled_gram(kernel: Kernel, left: Rows, right: Rows) -> TiledGram:
+    """Return the matrix of `kernel` between `left` rows and `right` columns."""
+    kind: type[TiledGram] = TiledGram
+    if isinstance(kernel, Linear):
+        kind = LoopedLinearGram if LoopedGram.suits(left) else LinearGram
+    elif LoopedGram.suits(left):
+        kind = LoopedGram
+    elif isinstance(left, SparseRows) and left.backend.is_cpu:
+        kind = ThreadedGram
+    return kind(kernel, left, right)

@@ -1,0 +1,98 @@
+"""Dense rows on a lone CPU, whose programs loop over tiles and so serve requests of any size."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray, Indices
+from jaxsmo.gram.base import Product
+from jaxsmo.gram.codes import Coded, some_rows
+from jaxsmo.gram.dense import DenseRows
+from jaxsmo.gram.square import SHAPE, SIDE, TILE, Computed, Square, diagonal_tiles, fill_tiles
+from jaxsmo.gram.tiled import FEW_ROWS, Places, TiledGram, add_tile, padded_weights, tiles
+from jaxsmo.kernels import Kernel, is_built_in
+
+# Up to this width, the rows that a block needs cost less one by one than all of them in tiles.
+_NARROW = 48
+# The cost of a value in such a row, as a multiple of one in a tile.
+_SLOWER, _SLOWER_PER_BYTE = 0.7, 0.006
+# The smallest tile of a product that XLA spreads over the cores. Up to so many rows, a low one
+# loses less to that than this one does to padding.
+_TILE, _LOW_TILE, _LOW_ROWS = (1024, 128), (FEW_ROWS, 256), 640
+
+
+def _sum_tiles(
+    kernel: Kernel,
+    left: AnyArray,
+    right: AnyArray,
+    weights: Array,
+    counts: Array,
+    *,
+    tile: tuple[int, int],
+) -> Array:
+    """Return the product of the operands' first `counts` tiles of rows and of columns."""
+    height, width = tile
+
+    def add_strip(strip: Array, out: Array) -> Array:
+        rows = some_rows(left, strip * height, height)
+
+        def add(number: Array, total: Array) -> Array:
+            columns, terms = (some_rows(side, number * width, width) for side in (right, weights))
+            return add_tile(kernel, rows, columns, terms, total)
+
+        total = lax.fori_loop(np.int32(0), counts[1], add, jnp.zeros_like(out[:height]))
+        return lax.dynamic_update_slice_in_dim(out, total, strip * height, 0)
+
+    length = len(left.codes if isinstance(left, Coded) else left)
+    zeros = jnp.zeros((length, *weights.shape[1:]), weights.dtype)
+    out: Array = lax.fori_loop(np.int32(0), counts[0], add_strip, zeros)
+    return out
+
+
+class LoopedGram(TiledGram):
+    """A `TiledGram` of rows that it `suits`."""
+
+    left: DenseRows
+    right: DenseRows
+    fills_on_device = True
+
+    def __init__(self, kernel: Kernel, left: DenseRows, right: DenseRows) -> None:
+        super().__init__(kernel, left, right)
+        self.is_narrow = left.width <= _NARROW and is_built_in(kernel) and kernel.uses_dots()
+
+    @staticmethod
+    def suits(rows: object) -> bool:
+        """Whether they are dense, on a lone CPU, and not too wide for an operand of `SIDE` rows."""
+        return (
+            isinstance(rows, DenseRows) and rows.backend.is_lone_cpu and rows.row_tiles[-1] >= SIDE
+        )
+
+    def square(self, samples: Indices, share: float) -> Square:
+        store, index = self.backend.spare(SHAPE, self.dtype), samples.ravel()
+        rows = self.left.take(index, SIDE, -(-len(index) // TILE) * TILE)
+        reader = Computed(self.kernel, rows) if self.is_narrow else None
+        slower = _SLOWER + _SLOWER_PER_BYTE * self.left.width * np.dtype(self.dtype).itemsize
+        if reader and share * max(slower, 1) < 1:
+            return Square(store, reader, is_complete=False)
+        corners = diagonal_tiles(*samples.shape)
+        return Square(self.backend.run(fill_tiles, store, self.kernel, rows, *corners), reader)
+
+    def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
+        (rows, columns, weights), left, right = product, self.left, self.right
+        most, (height, width) = left.row_tiles[-1], _LOW_TILE if len(rows) <= _LOW_ROWS else _TILE
+        narrow = self._narrow_tile(columns)
+        width, longest = narrow or width, narrow or most
+        for items, _ in tiles(len(columns), (longest,)):
+            across = -(-len(columns[items]) // width)
+            operand = right.take(columns[items], longest, across * width)
+            terms = operand, padded_weights(weights[items], longest, self.dtype)
+            for part, _ in tiles(len(rows), (most,)):
+                down = -(-len(rows[part]) // height)
+                arguments = left.take(rows[part], most, down * height), *terms
+                counts = np.array([down, across], np.int32)
+                total = self.backend.run(
+                    _sum_tiles, self.kernel, *arguments, counts, tile=(height, width)
+                )
+                yield part, slice(part.stop - part.start), total
