@@ -1,5 +1,6 @@
 """Notices when pair steps crawl or stall, and spends on remedies as much as the crawl has cost."""
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -32,6 +33,7 @@ class Crawl:
         self.is_crawling = self.has_stalled = False
         self._steps, self._work, self._next_restart = 0, 0.0, 0.0
         self._best_gap, self._idle_rounds, self._gained = np.inf, 0, 0.0
+        self._losses: deque[float] = deque(maxlen=_PATIENCE)
         if steps:
             self.record(count, steps, gap=np.inf, gain=0.0)
 
@@ -46,11 +48,15 @@ class Crawl:
         self._steps += steps
         self._work += _ROUND_COST + steps * size * _STEP_COST
         self._gained += abs(gain)
-        is_better = gap < 0.9 * self._best_gap or gain > 1e-13 * self._gained
+        self._losses.append(-gain)
+        # Only rounding makes a block lose, so a gain not well above the recent losses is noise too.
+        noise = max(1e-13 * self._gained, 8 * max(self._losses))
+        is_better = gap < 0.9 * self._best_gap or gain > noise
         self._best_gap = min(self._best_gap, gap) if is_better else self._best_gap
         self._idle_rounds = 0 if is_better else self._idle_rounds + 1
         if self._idle_rounds >= _PATIENCE:
             self._idle_rounds, self.has_stalled, self.is_crawling = 0, self.is_crawling, True
+            self._losses.clear()  # float64 has its own noise
         if steps >= BLOCK_STEPS * size or self._steps > _PROBLEM_STEPS * self._count:
             self.is_crawling = True
 

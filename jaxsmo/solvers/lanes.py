@@ -104,7 +104,10 @@ class Lanes:
         if self._backend.is_lone_cpu:
             self._values = gram.square(index, share)
         else:
-            self._values = gram.blocks(index)
+            # Lanes are dealt to the devices in turn, so that empty ones are spread evenly too.
+            devices = min(count, len(self._backend.devices))
+            self._dealt = np.arange(count).reshape(-1, devices).T.ravel()
+            self._values = gram.blocks(index if self._is_shared else index[self._dealt])
 
     def solve(self, blocks: list[Block]) -> tuple[DualProblem, Iterate]:
         """Run the device driver; return the blocks as a padded batch, and where each ended."""
@@ -125,7 +128,9 @@ class Lanes:
             self._values, end = arena.solve(backend, values, *work, is_shared=self._is_shared)
         elif backend.is_split and count > 1:
             is_split = not self._is_shared, True, True, True, False
-            end = backend.run_split(_solve_lanes, is_split, values, *work)
+            dealt = jax.tree.map(lambda field: field[self._dealt], work[:3])
+            end = backend.run_split(_solve_lanes, is_split, values, *dealt, max_steps)
+            end = jax.tree.map(lambda field: np.asarray(field)[np.argsort(self._dealt)], end)
         else:
             end = backend.run(_solve_lanes, values, *work)
         beta, effect, steps = map(np.asarray, end[:3])
@@ -135,7 +140,7 @@ class Lanes:
         """Return a view of a lane's (size, size) values, which needs a `share` of 1."""
         lane *= not self._is_shared
         if not isinstance(self._values, Square):
-            return np.asarray(self._values)[lane]
+            return np.asarray(self._values)[np.argsort(self._dealt)[lane]]
         part = slice(lane * self._size, (lane + 1) * self._size)
         return np.asarray(self._values.store)[part, part]
 
