@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo.exponential import decay
 
 K = TypeVar("K", bound="Kernel")
 
@@ -181,7 +182,7 @@ class RBF(Kernel):
 
     def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
         distance = left + right - 2 * dot
-        return jnp.exp(-self.gamma * jnp.where(distance > 0, distance, 0))
+        return decay(-self.gamma * jnp.where(distance > 0, distance, 0))
 
     def uses_dots(self) -> bool:
         return np.ndim(self.gamma) == 0

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # Threads of a search beyond the cores, so that none idles while others wait or finish.
-SPARE_THREADS = 3
+SPARE_THREADS = 1
 
 
 class Pool(ThreadPoolExecutor):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, aligned
+from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket
 from jaxsmo.backend import Backend
 from jaxsmo.gram.square import SHAPE, Square
 
@@ -14,6 +14,8 @@ VALUE_COST = 0.2  # one kernel formula and its share of a sum
 COLUMN_COST = 0.0043  # one multiply-add inside a matrix product
 CALL_COST = 300e3  # the round trips to the device, and the padding, of one small product
 READ_COST, GATHER_COST = 0.1, 1.3  # one stored value: along a column, and from scattered places
+# Weighing a value for several outputs in place of one, and for each of them.
+_OUTPUTS_COST, _OUTPUT_COST = 0.06, 0.008
 # A value above which storing it, in memory that is new to the process, pays.
 WORTH_CACHING = 1.9
 
@@ -91,7 +93,8 @@ class Gram(ABC):
         if len(products) > 1:
             rows = union([product.rows for product in products])
             columns = union([product.columns for product in products])
-            together = len(rows) * len(columns) * (self.cost + COLUMN_COST * len(products))
+            outputs = _OUTPUTS_COST + _OUTPUT_COST * bucket(len(products), 8)
+            together = len(rows) * len(columns) * (self.cost + outputs)
             apart = sum(p.size * self.cost + CALL_COST for p in products)
             if together < apart:
                 weights = np.zeros((len(columns), len(products)))

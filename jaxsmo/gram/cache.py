@@ -15,8 +15,8 @@ from jaxsmo.loops import at, write
 _PAGE = SIDE
 # Columns and pages that one call sums, and columns that one pass over a running sum adds.
 _CALL_COLUMNS, _CALL_PAGES, _STRIDE = 4096, 8, 4
-# Columns computed at a time when the whole matrix is stored.
-_STRIP = 512
+# When the whole matrix is stored: the columns computed at a time, and their values mirrored.
+_STRIP, _PIECE = 512, 128
 # Of the columns that enter a block, this share never moves and so is not needed for the update.
 _WASTED_SHARE = 0.2
 
@@ -92,15 +92,18 @@ class CachedGram(Gram):
         if not self.source.is_symmetric:
             self.fetch(self.rows)
             return
-        count = len(self.rows)
+        # Rows of whole pages compete for the same cache sets, so they are transposed from a copy.
+        count, staged = len(self.rows), np.empty((_STRIP, _PIECE + 16), self.dtype)
         for start in range(0, count, _STRIP):
             strip = slice(start, min(start + _STRIP, count))
             self.source.columns(
                 self.rows[strip], self.rows[start:], self._by_slot[strip, start:count]
             )
-            for first in range(strip.stop, count, _STRIP // 4):  # in pieces that stay in the cache
-                piece = slice(first, min(first + _STRIP // 4, count))
-                self._by_slot[piece, strip] = self._by_slot[strip, piece].T
+            for first in range(strip.stop, count, _PIECE):
+                piece = slice(first, min(first + _PIECE, count))
+                values = staged[:, : piece.stop - first]
+                values[:] = self._by_slot[strip, piece]
+                self._by_slot[piece, strip] = values.T
         self._filled = count
         self._assign(self.rows, np.arange(count))
 

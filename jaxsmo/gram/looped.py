@@ -20,7 +20,7 @@ _NARROW = 48
 _SLOWER, _SLOWER_PER_BYTE = 0.7, 0.006
 # The smallest tile of a product that XLA spreads over the cores. Up to so many rows, a low one
 # loses less to that than this one does to padding.
-_TILE, _LOW_TILE, _LOW_ROWS = (1024, 128), (FEW_ROWS, 256), 640
+_TILE, _LOW_TILE, _LOW_ROWS = (1024, 128), (FEW_ROWS, 128), 640
 
 
 def _sum_tiles(
@@ -81,7 +81,10 @@ class LoopedGram(TiledGram):
 
     def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         (rows, columns, weights), left, right = product, self.left, self.right
-        most, (height, width) = left.row_tiles[-1], _LOW_TILE if len(rows) <= _LOW_ROWS else _TILE
+        most = left.row_tiles[-1]
+        # Problems that share a short product have others beside them, on the other cores.
+        is_shared = self.is_narrow and weights.ndim > 1 and left is right
+        height, width = _LOW_TILE if len(rows) <= (most if is_shared else _LOW_ROWS) else _TILE
         narrow = self._narrow_tile(columns)
         width, longest = narrow or width, narrow or most
         for items, _ in tiles(len(columns), (longest,)):

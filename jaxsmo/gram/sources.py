@@ -31,6 +31,8 @@ _FLOAT32_RANGE = 1e6
 # Past this magnitude, |x|² + |z|² − 2 x · z leaves an RBF value no digits in float32 and too few
 # in float64.
 _CANCELLING = 100.0
+# Values up to which a table is converted to float64 at once, as small problems read it often.
+_SMALL_TABLE = 1 << 18
 # Past this, sums of kernel values could overflow float64.
 _LARGEST_MAGNITUDE = 1e70
 
@@ -161,7 +163,8 @@ class Source:
     def _own_rows(self, dtype: type[np.floating]) -> Rows:
         # A few float64 rows for the final check are cheaper to convert as they are needed.
         is_occasional = dtype is not self.first_dtype and not is_sparse(self.X)
-        if is_occasional and self._key(dtype) not in self._kept:
+        is_large = self.count * self.X.shape[1] > _SMALL_TABLE
+        if is_occasional and is_large and self._key(dtype) not in self._kept:
             return self._rows(self.X, dtype)
         return self.keep(dtype)[0]
 

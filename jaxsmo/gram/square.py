@@ -51,9 +51,7 @@ class Computed(NamedTuple):
 
     def values(self, i: Array, cut: Window) -> Array:
         dots = (at(self.columns, cut.number) * at(self.rows, i)[:, None]).sum(0)
-        # Fused with the reads, a float64 exponential keeps XLA from vectorising them.
-        formula = as_one_kernel(type(self.kernel).from_dots)
-        return formula(self.kernel, dots, cut(self.squares), at(self.squares, i))
+        return self.kernel.from_dots(dots, cut(self.squares), at(self.squares, i))
 
 
 class Gathered(NamedTuple):

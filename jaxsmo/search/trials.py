@@ -164,7 +164,8 @@ class Trials:
             yield from (_Single(candidate, *fold) for fold in folds for candidate in group)
             return
         families = grouped(group, lambda candidate: candidate.family_key)
-        for family in families:
+        # Grids tend to ascend in gamma and so in work, and the longest batch should start first.
+        for family in reversed(families):
             poser, model = Poser(table, self.scores_train), family[0].model
             budget = Backend.named("cpu").cache_bytes(model.cache_size) / in_flight
             room = budget / (_BYTES_PER_ROW * len(table.weight))
