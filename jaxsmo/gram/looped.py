@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Indices
-from jaxsmo.gram.base import Product
+from jaxsmo.gram.base import CALL_COST, Product
 from jaxsmo.gram.codes import Coded, some_rows
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.square import SHAPE, SIDE, TILE, Computed, Square, diagonal_tiles, fill_tiles
@@ -16,8 +16,8 @@ from jaxsmo.kernels import Kernel, is_built_in
 
 # Up to this width, the rows that a block needs cost less one by one than all of them in tiles.
 _NARROW = 48
-# The cost of a value in such a row, as a multiple of one in a tile.
-_SLOWER, _SLOWER_PER_BYTE = 0.7, 0.006
+# Nanoseconds for a value in such a row, and for each byte of the rows that it is computed from.
+_ROW_COST, _BYTE_COST = 0.45, 0.007
 # The smallest tile of a product that XLA spreads over the cores. Up to so many rows, a low one
 # loses less to that than this one does to padding.
 _TILE, _LOW_TILE, _LOW_ROWS = (1024, 128), (FEW_ROWS, 128), 640
@@ -73,11 +73,14 @@ class LoopedGram(TiledGram):
         store, index = self.backend.spare(SHAPE, self.dtype), samples.ravel()
         rows = self.left.take(index, SIDE, -(-len(index) // TILE) * TILE)
         reader = Computed(self.kernel, rows) if self.is_narrow else None
-        slower = _SLOWER + _SLOWER_PER_BYTE * self.left.width * np.dtype(self.dtype).itemsize
-        if reader and share * max(slower, 1) < 1:
+        corners, count = diagonal_tiles(*samples.shape)
+        by_rows = _ROW_COST + _BYTE_COST * self.left.width * np.dtype(self.dtype).itemsize
+        by_tiles = CALL_COST + 2 * self.cost * TILE**2 * int(count)  # on one core, and mirrored
+        if reader and share < 1 and share * index.size * samples.shape[1] * by_rows < by_tiles:
             return Square(store, reader, is_complete=False)
-        corners = diagonal_tiles(*samples.shape)
-        return Square(self.backend.run(fill_tiles, store, self.kernel, rows, *corners), reader)
+        return Square(
+            self.backend.run(fill_tiles, store, self.kernel, rows, corners, count), reader
+        )
 
     def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         (rows, columns, weights), left, right = product, self.left, self.right

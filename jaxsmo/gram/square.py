@@ -4,6 +4,7 @@ The blocks of a call lie along its diagonal. The store is filled beforehand, or 
 fills it through a reader, with just the rows of the variables that it moves.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -89,6 +90,7 @@ class Square(NamedTuple):
     is_complete: bool = True
 
 
+@functools.cache
 def diagonal_tiles(lanes: int, size: int) -> tuple[Indices, np.int32]:
     """Return the corners of the upper tiles that cover the blocks, padded, and their number."""
     is_needed = np.zeros((SIDE // TILE,) * 2, bool)

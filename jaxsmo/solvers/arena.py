@@ -105,7 +105,7 @@ class _Work(NamedTuple):
 
     vectors: AnyArray  # (4, SIDE) lower, upper, start and errors
     groups: AnyArray  # (g, SIDE)
-    scalars: AnyArray  # (_MOST_LANES, 3 + g) tol, floor, unit and margin
+    scalars: AnyArray  # (_MOST_LANES, 4 + g) tol, floor, length, unit and margin
     plan: AnyArray  # (6,) lanes, size, max_steps, is_whole, is_shared and is_complete
 
 
@@ -120,10 +120,11 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
     zeros = jnp.zeros_like(errors)
 
     def solve(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        span, scalars = Span(number * size, (number + 1) * size), at(work.scalars, number)
+        scalars = at(work.scalars, number)
+        span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
         lane = _Lane(None, zeros, square, span, span.first * is_shared)
         lane.find_diagonal(store if reader is None else state[0].store)
-        problem = DualProblem(None, lower, upper, start, work.groups, None, scalars[2], scalars[3:])
+        problem = DualProblem(None, lower, upper, start, work.groups, None, scalars[3], scalars[4:])
         advance = partial(step, lane, problem, Goal(*scalars[:2]), span=span)
 
         def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -156,6 +157,7 @@ def solve(
     goals: Floats,
     max_steps: AnyArray,
     *,
+    lengths: list[int],
     is_shared: bool,
 ) -> tuple[Square, Iterate]:
     """Return the square for further use, and each lane's end with the change of its errors."""
@@ -165,7 +167,10 @@ def solve(
     vectors[:, used] = [field.ravel() for field in fields]
     groups = np.zeros((batch.groups.shape[1], SIDE), bool)
     groups[:, used] = np.hstack(batch.groups)
-    scalars = padded(np.column_stack([goals, batch.unit, batch.margin]), _MOST_LANES)
+    windows = -(-np.array(lengths) // WINDOW)
+    scalars = padded(
+        np.column_stack([goals, windows * WINDOW, batch.unit, batch.margin]), _MOST_LANES
+    )
     plan = np.array(
         [lanes, size, max_steps, errors is None, is_shared, square.is_complete], np.int32
     )

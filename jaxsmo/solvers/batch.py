@@ -17,7 +17,7 @@ from jaxsmo.solvers import primal
 from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.teams import Job, track_jobs
-from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, largest, solve_whole
+from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, is_small, solve_whole
 from jaxsmo.threads import Pool
 
 # Small problems that repay compiling a program of their own.
@@ -83,13 +83,13 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
 
 
 def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
-    backend, groups = source.exact.backend, by_size(source.exact, problems)
-    count = sum(map(len, groups.values()))
+    small = {number: problem for number, problem in problems.items() if is_small(source, problem)}
     # If the block driver's programs are needed anyway, a few small problems repay no others.
-    if not count or (count < min(len(problems), _MANY) and not source.is_linear):
+    if not small or (len(small) < min(len(problems), _MANY) and not source.is_linear):
         return []
+    backend, groups = source.exact.backend, by_size(source.exact, small)
     values = sum(len(numbers) * size**2 for size, numbers in groups.items())
-    rows = union([problems[number].sample for numbers in groups.values() for number in numbers])
+    rows = union([problem.sample for problem in small.values()])
     gram, jobs = _stored_if_cheaper(source, rows, values, settings), []
     for size, numbers in sorted(groups.items(), reverse=True):
         lanes = lane_count(backend, size, len(numbers))
@@ -106,7 +106,7 @@ def _primal_jobs(source: Source, problems: dict[int, DualProblem], settings: Set
     return [
         _job([number], attempt, problems, settings)
         for number, problem in problems.items()
-        if len(problem.sample) > largest(source.exact) and primal.suits(source, problem, settings)
+        if not is_small(source, problem) and primal.suits(source, problem, settings)
     ]
 
 

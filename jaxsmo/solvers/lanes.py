@@ -125,7 +125,10 @@ class Lanes:
         max_steps = np.int32(min(block.max_steps for block in blocks))
         work = batch, None if is_whole else errors.astype(self._dtype), goals, max_steps
         if isinstance(values, Square):
-            self._values, end = arena.solve(backend, values, *work, is_shared=self._is_shared)
+            lengths = [len(block.problem.sample) for block in blocks]
+            self._values, end = arena.solve(
+                backend, values, *work, lengths=lengths, is_shared=self._is_shared
+            )
         elif backend.is_split and count > 1:
             is_split = not self._is_shared, True, True, True, False
             dealt = jax.tree.map(lambda field: field[self._dealt], work[:3])

@@ -1,11 +1,13 @@
 """Problems small enough to be one block: solved and judged in float64, many to a call."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
 
 from jaxsmo.arrays import Floats
 from jaxsmo.gram.base import Gram
+from jaxsmo.gram.sources import Source
 from jaxsmo.gram.square import SIDE
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, conclude
@@ -20,18 +22,23 @@ WHOLE_SIZES = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
 _SHARERS = 3
 
 
-def largest(gram: Gram) -> int:
-    """Return the most variables that are solved whole. Beyond, blocks need fewer values."""
-    return SIDE if gram.is_narrow else WHOLE_SIZES[-1]
+def is_small(source: Source, problem: DualProblem) -> bool:
+    """Whether it can be solved whole. For a larger one, blocks need fewer values."""
+    count = len(problem.sample)
+    return count <= WHOLE_SIZES[-1] or (count <= SIDE and source.exact.is_narrow)
 
 
 def by_size(gram: Gram, problems: dict[int, DualProblem]) -> dict[int, list[int]]:
-    """Group the numbers of the problems that are small enough, by their padded size."""
-    groups = defaultdict(list)
+    """Group the numbers of small problems by their padded size."""
+    groups: dict[int, list[int]] = defaultdict(list)
     for number, problem in problems.items():
-        if len(problem.sample) <= largest(gram):
-            groups[padded_size(gram.backend, len(problem.sample), WHOLE_SIZES)].append(number)
-    return groups
+        groups[padded_size(gram.backend, len(problem.sample), WHOLE_SIZES)].append(number)
+    if gram.is_narrow:  # a short problem costs no more in a long lane, so it fills a spare one
+        for longer, size in itertools.combinations(sorted(groups, reverse=True), 2):
+            spare = -len(groups[longer]) % (SIDE // longer)
+            groups[longer] += groups[size][:spare]
+            del groups[size][:spare]
+    return {size: numbers for size, numbers in groups.items() if numbers}
 
 
 def solve_whole(
