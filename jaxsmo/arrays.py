@@ -57,6 +57,11 @@ def padded(array: NDArray[Any], length: int, dtype: DTypeLike | None = None) -> 
     return out
 
 
+def rounded_up(count: AnyArray, grain: int) -> AnyArray:
+    """Return the least multiple of `grain` that holds `count`."""
+    return -(-count // grain) * grain
+
+
 def bucket(count: int, smallest: int, factor: int = 2) -> int:
     """Round `count` up to `smallest` times a power of `factor`, so that programs are reused."""
     while smallest < count:

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, is_sparse, padded
+from jaxsmo.arrays import (
+    AnyArray,
+    Floats,
+    Indices,
+    Matrix,
+    aligned,
+    bucket,
+    is_sparse,
+    padded,
+    rounded_up,
+)
 from jaxsmo.backend import Backend
 from jaxsmo.gram import codes
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
@@ -24,7 +34,7 @@ _OPERAND_VALUES = 1 << 23
 def standard_width(width: int) -> int:
     """Round a number of columns up a little, so that tables of similar width share programs."""
     grain = 8 if width <= 64 else max(16, bucket(width, 1) // 64)
-    return -(-width // grain) * grain
+    return int(rounded_up(width, grain))
 
 
 def gather_rows(table: Array, index: Array) -> Array:

@@ -6,12 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Indices
+from jaxsmo.arrays import AnyArray, Indices, rounded_up
 from jaxsmo.gram.base import CALL_COST, Product
-from jaxsmo.gram.codes import Coded, some_rows
+from jaxsmo.gram.codes import some_rows
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.square import SHAPE, SIDE, TILE, Computed, Square, diagonal_tiles, fill_tiles
-from jaxsmo.gram.tiled import FEW_ROWS, Places, TiledGram, add_tile, padded_weights, tiles
+from jaxsmo.gram.tiled import (
+    FEW_ROWS,
+    Places,
+    TiledGram,
+    add_tile,
+    operand_height,
+    padded_weights,
+    tiles,
+)
 from jaxsmo.kernels import Kernel, is_built_in
 
 # Up to this width, the rows that a block needs cost less one by one than all of them in tiles.
@@ -45,8 +53,7 @@ def _sum_tiles(
         total = lax.fori_loop(np.int32(0), counts[1], add, jnp.zeros_like(out[:height]))
         return lax.dynamic_update_slice_in_dim(out, total, strip * height, 0)
 
-    length = len(left.codes if isinstance(left, Coded) else left)
-    zeros = jnp.zeros((length, *weights.shape[1:]), weights.dtype)
+    zeros = jnp.zeros((operand_height(left), *weights.shape[1:]), weights.dtype)
     out: Array = lax.fori_loop(np.int32(0), counts[0], add_strip, zeros)
     return out
 
@@ -71,7 +78,7 @@ class LoopedGram(TiledGram):
 
     def square(self, samples: Indices, share: float) -> Square:
         store, index = self.backend.spare(SHAPE, self.dtype), samples.ravel()
-        rows = self.left.take(index, SIDE, -(-len(index) // TILE) * TILE)
+        rows = self.left.take(index, SIDE, rounded_up(len(index), TILE))
         reader = Computed(self.kernel, rows) if self.is_narrow else None
         corners, count = diagonal_tiles(*samples.shape)
         by_rows = _ROW_COST + _BYTE_COST * self.left.width * np.dtype(self.dtype).itemsize

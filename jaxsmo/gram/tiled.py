@@ -55,7 +55,7 @@ def _joined_blocks(kernel: Kernel, rows: Array, *, lanes: int) -> Array:
     return _blocks(kernel, rows.reshape(lanes, -1, rows.shape[1]))
 
 
-def _height(operand: Any) -> int:
+def operand_height(operand: Any) -> int:
     if isinstance(operand, SparseOperand):
         return len(operand.starts)
     return len(operand.codes if isinstance(operand, Coded) else operand)
@@ -163,7 +163,7 @@ class TiledGram(Gram):
     def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         for terms in self.terms(product.columns, product.weights):
             for places, picks, left in self.row_tiles(product.rows):
-                zeros = np.zeros((_height(left), *terms[0][1].shape[1:]), self.dtype)
+                zeros = np.zeros((operand_height(left), *terms[0][1].shape[1:]), self.dtype)
                 yield places, picks, self.add(left, terms, zeros)
 
     def times(self, product: Product) -> Floats:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats, aligned, padded
+from jaxsmo.arrays import AnyArray, Floats, aligned, padded, rounded_up
 from jaxsmo.backend import Backend, as_one_kernel
 from jaxsmo.gram.square import SIDE, Reader, Square
 from jaxsmo.loops import WINDOW, Span, Window, at, write
@@ -167,10 +167,8 @@ def solve(
     vectors[:, used] = [field.ravel() for field in fields]
     groups = np.zeros((batch.groups.shape[1], SIDE), bool)
     groups[:, used] = np.hstack(batch.groups)
-    windows = -(-np.array(lengths) // WINDOW)
-    scalars = padded(
-        np.column_stack([goals, windows * WINDOW, batch.unit, batch.margin]), _MOST_LANES
-    )
+    spans = rounded_up(np.array(lengths), WINDOW)
+    scalars = padded(np.column_stack([goals, spans, batch.unit, batch.margin]), _MOST_LANES)
     plan = np.array(
         [lanes, size, max_steps, errors is None, is_shared, square.is_complete], np.int32
     )

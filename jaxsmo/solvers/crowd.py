@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, is_sparse
+from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, is_sparse, rounded_up
 from jaxsmo.backend import as_one_kernel
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.stored import in_place_of
@@ -113,7 +113,7 @@ def solve(source: Source, lanes: list[Lane], settings: Settings) -> list[tuple[S
 
     The kernels differ from the source's in their numbers only, and round no worse than it.
     """
-    size = -(-max(len(lane.problem.sample) for lane in lanes) // _GRAIN) * _GRAIN
+    size = rounded_up(max(len(lane.problem.sample) for lane in lanes), _GRAIN)
     held = bucket(max(len(lane.scored) for lane in lanes), 48)
     backend, shared, solved = source.backend, _shared(source, size, settings), []
     for first in range(0, len(lanes), _CROWD):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices
+from jaxsmo.arrays import Floats, Indices, rounded_up
 from jaxsmo.gram.base import Product, merged
 from jaxsmo.gram.sources import Source
 from jaxsmo.loops import WINDOW
@@ -49,7 +49,7 @@ class Rung:
 
 def _room(needed: int, count: int) -> int:
     """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
-    size = -(-(needed + _SPARE_PLACES) // WINDOW) * WINDOW
+    size: int = rounded_up(needed + _SPARE_PLACES, WINDOW)
     return size if size <= WHOLE_SIZES[-1] and size < count else 0
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import Floats, Indices, bucket, fitting
+from jaxsmo.arrays import Floats, Indices, bucket, fitting, rounded_up
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram
 from jaxsmo.gram.square import SIDE, Square
@@ -38,7 +38,7 @@ class Block(NamedTuple):
 
 def padded_size(backend: Backend, count: int, sizes: tuple[int, ...]) -> int:
     """Return a lane's size for `count` variables: one of `sizes`, where each is its own program."""
-    return -(-count // WINDOW) * WINDOW if backend.is_lone_cpu else fitting(count, sizes)
+    return int(rounded_up(count, WINDOW)) if backend.is_lone_cpu else fitting(count, sizes)
 
 
 def lane_count(backend: Backend, size: int, waiting: int) -> int:
