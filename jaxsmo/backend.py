@@ -35,12 +35,15 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 # Left alone, XLA splits each reduction into a tree of small loops and hands elementwise work to
 # a library. Plain fused loops make a pair step four times as fast. They apply to our programs only.
+_DISABLED = "xla_disable_hlo_passes"
 _CPU_OPTIONS: dict[str, Any] = {
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    _DISABLED: "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_parallel_codegen_split_count": 1,  # small programs compile sooner in one piece
 }
+# The pass that spreads each loop over the cores. On short loops they spend more than they save.
+_SPREADING = "cpu-parallel-task-assigner"
 
 
 @functools.cache
@@ -80,9 +83,13 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
 
 
 @functools.cache
-def _jitted(function: Callable[..., T], is_cpu: bool, **static: Any) -> Callable[..., T]:
+def _jitted(
+    function: Callable[..., T], is_cpu: bool, one_core: bool, **static: Any
+) -> Callable[..., T]:
     bound = functools.wraps(function)(functools.partial(function, **static))
     options = _cpu_options() if is_cpu else None
+    if one_core and options and _DISABLED in options:
+        options = options | {_DISABLED: f"{options[_DISABLED]},{_SPREADING}"}
     if "spare" in inspect.signature(function).parameters:  # see `Backend.spare`
         return jax.jit(bound, compiler_options=options, donate_argnums=0, keep_unused=True)
     return jax.jit(bound, compiler_options=options)
@@ -201,10 +208,15 @@ class Backend:
         ):
             yield
 
-    def run(self, function: Callable[..., T], *arguments: Any, **static: Any) -> T:
-        """Call `function` jitted, once compiled per shape and per value of the keywords."""
+    def run(
+        self, function: Callable[..., T], *arguments: Any, one_core: bool = False, **static: Any
+    ) -> T:
+        """Call `function` jitted, once compiled per shape and per value of the keywords.
+
+        With `one_core`, a CPU's other cores are left to the caller's other threads.
+        """
         with self.scope():
-            result: T = _jitted(function, self.is_cpu, **static)(*arguments)
+            result: T = _jitted(function, self.is_cpu, one_core, **static)(*arguments)
         return result
 
     def run_split(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Indices, rounded_up
+from jaxsmo.arrays import AnyArray, Floats, Indices, rounded_up
 from jaxsmo.gram.base import CALL_COST, Product
 from jaxsmo.gram.codes import some_rows
 from jaxsmo.gram.dense import DenseRows
@@ -21,12 +21,15 @@ from jaxsmo.gram.tiled import (
     tiles,
 )
 from jaxsmo.kernels import Kernel, is_built_in
+from jaxsmo.threads import side_by_side
 
 # Up to this width, the rows that a block needs cost less one by one than all of them in tiles.
 _NARROW = 48
 # Nanoseconds for a value in such a row, and for each byte of the rows that it is computed from.
 _ROW_COST, _BYTE_COST = 0.45, 0.007
-# The smallest tile of a product that XLA spreads over the cores. Up to so many rows, a low one
+# Up to this width, each core does best on its own rows, in tiles of this shape.
+_THREADED, _OWN_TILE = 256, (256, 128)
+# On wider rows, the smallest tile that XLA spreads over the cores. Up to so many rows, a low one
 # loses less to that than this one does to padding.
 _TILE, _LOW_TILE, _LOW_ROWS = (1024, 128), (FEW_ROWS, 128), 640
 
@@ -68,6 +71,7 @@ class LoopedGram(TiledGram):
     def __init__(self, kernel: Kernel, left: DenseRows, right: DenseRows) -> None:
         super().__init__(kernel, left, right)
         self.is_narrow = left.width <= _NARROW and is_built_in(kernel) and kernel.uses_dots()
+        self.is_threaded = left.width <= _THREADED
 
     @staticmethod
     def suits(rows: object) -> bool:
@@ -85,16 +89,23 @@ class LoopedGram(TiledGram):
         by_tiles = CALL_COST + 2 * self.cost * TILE**2 * int(count)  # on one core, and mirrored
         if reader and share < 1 and share * index.size * samples.shape[1] * by_rows < by_tiles:
             return Square(store, reader, is_complete=False)
-        return Square(
-            self.backend.run(fill_tiles, store, self.kernel, rows, corners, count), reader
-        )
+        arguments = store, self.kernel, rows, corners, count
+        return Square(self.backend.run(fill_tiles, *arguments, one_core=self.is_narrow), reader)
+
+    def times(self, product: Product) -> Floats:
+        (rows, *terms), threads = product, self._threads(product.size)
+        if threads == 1:
+            return super().times(product)
+        # Whole tiles, so that no value depends on the number of threads.
+        share = rounded_up(-(-len(rows) // threads), _OWN_TILE[0])
+        pieces = [Product(rows[part], *terms) for part, _ in tiles(len(rows), (share,))]
+        return np.concatenate(list(side_by_side(super().times, pieces, threads)))
 
     def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
         (rows, columns, weights), left, right = product, self.left, self.right
         most = left.row_tiles[-1]
-        # Problems that share a short product have others beside them, on the other cores.
-        is_shared = self.is_narrow and weights.ndim > 1 and left is right
-        height, width = _LOW_TILE if len(rows) <= (most if is_shared else _LOW_ROWS) else _TILE
+        wide_tile = _LOW_TILE if len(rows) <= _LOW_ROWS else _TILE
+        height, width = _OWN_TILE if self.is_threaded else wide_tile
         narrow = self._narrow_tile(columns)
         width, longest = narrow or width, narrow or most
         for items, _ in tiles(len(columns), (longest,)):
@@ -105,7 +116,5 @@ class LoopedGram(TiledGram):
                 down = -(-len(rows[part]) // height)
                 arguments = left.take(rows[part], most, down * height), *terms
                 counts = np.array([down, across], np.int32)
-                total = self.backend.run(
-                    _sum_tiles, self.kernel, *arguments, counts, tile=(height, width)
-                )
+                total = self._run(_sum_tiles, self.kernel, *arguments, counts, tile=(height, width))
                 yield part, slice(part.stop - part.start), total

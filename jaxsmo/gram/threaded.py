@@ -1,52 +1,36 @@
 """Sparse tiles on several threads: the program for one keeps to a single core."""
 
-import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices
-from jaxsmo.gram.base import CALL_COST, Product
+from jaxsmo.gram.base import Product
 from jaxsmo.gram.tiled import TiledGram, tiles
-from jaxsmo.threads import Pool
+from jaxsmo.threads import side_by_side
 
 T = TypeVar("T")
-
-# A request is split if it costs as much as this many calls.
-_WORTH_SPLITTING = 4
-
-
-@functools.cache
-def _pool(workers: int) -> Pool:
-    """Return threads that stay: a new one's first calls cost more than most pieces."""
-    return Pool(workers, "jaxsmo")
-
-
-if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 class ThreadedGram(TiledGram):
     """Cuts each large request into pieces. No result depends on the number of threads."""
+
+    is_threaded = True
 
     def _pieces(
         self, work: Callable[[slice, slice], T], columns: int, rows: int
     ) -> Iterator[tuple[slice, T]]:
         """Yield the rows of each piece, and `work` of its columns and rows, in a fixed order."""
         across = [part for part, _ in tiles(columns, self.right.column_tiles)]
-        workers = self.backend.workers
-        if workers == 1 or columns * rows * self.cost < _WORTH_SPLITTING * CALL_COST:
-            yield from ((slice(rows), work(items, slice(rows))) for items in across)
-            return
+        threads = self._threads(columns * rows)
         # The last few tiles of columns are cut across, so that no thread idles.
-        whole, step = len(across) // workers * workers, -(-rows // workers)
-        down = [slice(first, first + step) for first in range(0, rows, step)]
+        whole = len(across) // threads * threads
+        down = [part for part, _ in tiles(rows, (-(-rows // threads),))]
         pieces = [(items, slice(rows)) for items in across[:whole]]
         pieces += itertools.product(across[whole:], down)
-        yield from _pool(workers).map(lambda piece: (piece[1], work(*piece)), pieces)
+        return side_by_side(lambda piece: (piece[1], work(*piece)), pieces, threads)
 
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         values = np.empty((len(columns), len(rows)), self.dtype) if out is None else out

@@ -1,7 +1,7 @@
 """Kernel values computed on demand, in tiles of a few fixed shapes."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.base import CALL_COST, Gram, Product
 from jaxsmo.gram.codes import Coded, dense_values
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
 from jaxsmo.kernels import Kernel
+from jaxsmo.threads import free_cores
 
 T = TypeVar("T")
 Rows = DenseRows | SparseRows
@@ -26,6 +27,8 @@ Panel = list[tuple[slice, int, Any]]
 FEW = 8
 # The tile for a handful of rows, such as those that the final check probes.
 FEW_ROWS = 128
+# A thread is given at least the work of this many calls.
+_WORTH_A_THREAD = 2
 
 
 def _transposed_values(kernel: Kernel, left: Any, right: Any) -> Array:
@@ -93,9 +96,20 @@ def unpadded(total: AnyArray, picks: Places, weights: Floats) -> Floats:
 class TiledGram(Gram):
     """The kernel between `left` rows and `right` columns, recomputed at every request."""
 
+    # Whether its programs keep to one core, as those of large requests then run side by side.
+    is_threaded = False
+
     def __init__(self, kernel: Kernel, left: Rows, right: Rows) -> None:
         self.backend, self.dtype, self.cost = left.backend, left.dtype, left.cost
         self.kernel, self.left, self.right = kernel.astype(self.dtype), left, right
+
+    def _run(self, program: Callable[..., Array], *arguments: Any, **static: Any) -> Array:
+        return self.backend.run(program, *arguments, one_core=self.is_threaded, **static)
+
+    def _threads(self, values: int) -> int:
+        """Return how many threads should share the work of so many values."""
+        calls = int(values * self.cost / (_WORTH_A_THREAD * CALL_COST))
+        return min(free_cores(self.backend.workers), calls) if self.is_threaded and calls > 1 else 1
 
     def _narrow_tile(self, columns: Indices) -> int | None:
         """Return the width of a tile for very few columns. In a fit only single ones are common."""
@@ -124,7 +138,7 @@ class TiledGram(Gram):
 
     def _fill(self, out: Floats, panels: Iterable[Panel], rows: Indices) -> Floats:
         calls = (
-            (items, places, picks, self.backend.run(_transposed_values, self.kernel, left, right))
+            (items, places, picks, self._run(_transposed_values, self.kernel, left, right))
             for panel in panels
             for places, picks, left in self.row_tiles(rows)
             for items, _, right in panel
@@ -157,7 +171,7 @@ class TiledGram(Gram):
     def add(self, left: Any, terms: list[tuple[Any, Floats]], total: AnyArray) -> AnyArray:
         """Add a row operand's product with some `terms` to `total`."""
         for right, weights in terms:
-            total = self.backend.run(add_tile, self.kernel, left, right, weights, total)
+            total = self._run(add_tile, self.kernel, left, right, weights, total)
         return total
 
     def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
