@@ -1,5 +1,6 @@
 """Array types and host allocation shared by every layer."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,6 +49,16 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike, *, zero: bool = False) -> 
     raw = (np.zeros if zero else np.empty)(size + _ALIGNMENT, np.uint8)
     start = -raw.__array_interface__["data"][0] % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+@functools.cache
+def retain_freed_memory() -> None:
+    """Spare a fit some ten thousand page faults on its operands.
+
+    glibc returns freed memory to the system unless it has seen a larger array freed, of up to
+    32 MB. So this frees one, untouched.
+    """
+    np.empty(30 << 20, np.uint8)
 
 
 def padded(array: NDArray[Any], length: int, dtype: DTypeLike | None = None) -> NDArray[Any]:

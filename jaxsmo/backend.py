@@ -28,9 +28,6 @@ _SPLIT, _COPIED = PartitionSpec(_AXIS), PartitionSpec()  # type: ignore[no-untyp
 _CACHE_SHARE = 0.25
 # Assumed where the system does not report its memory.
 _UNKNOWN_MEMORY = 4 << 30
-# glibc returns freed memory to the system unless it has seen a larger array freed, of up to 32 MB.
-# Freeing one this large, untouched, spares a fit some ten thousand page faults on its operands.
-_FREED_BYTES = 30 << 20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 # Left alone, XLA splits each reduction into a tree of small loops and hands elementwise work to
@@ -236,7 +233,6 @@ class Backend:
         """
         with suppress(IndexError):
             return _SPARES[None if for_host else self.device, shape, np.dtype(dtype)].pop()
-        np.empty(_FREED_BYTES, np.uint8)
         if for_host:
             return aligned(shape, dtype)
         with self.scope():

@@ -92,14 +92,19 @@ def wants_probability(model: Any) -> bool:
     return getattr(model, "probability", False) not in (False, _UNSET)
 
 
-def check_parameters(model: Any) -> None:
+def check_values(model: Any, parameters: dict[str, Any]) -> None:
     """Raise a ValueError that names the first parameter with an unusable value."""
-    for name, value in vars(model).items():
+    for name, value in parameters.items():
         if name in _RULES and not _RULES[name][0](value):
             raise ValueError(
                 f"The {name!r} parameter of {type(model).__name__} must be {_RULES[name][1]}. "
                 f"Got {value!r} instead."
             )
+
+
+def check_parameters(model: Any) -> None:
+    """Check the model's values, and that they go together."""
+    check_values(model, vars(model))
     as_rule(model.selection)
     if model.checkpoint is not None and (
         model.solver == "pairwise" or model.selection != "second_order"

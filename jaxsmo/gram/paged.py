@@ -3,7 +3,7 @@
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Indices
+from jaxsmo.arrays import AnyArray, Floats, Indices, Mask
 from jaxsmo.gram.base import READ_COST, Gram, Product, merged
 from jaxsmo.gram.codes import dense_values
 from jaxsmo.gram.tiled import TiledGram, add_product, padded_weights, unpadded
@@ -34,7 +34,8 @@ class PagedGram(Gram):
     def blocks(self, samples: Indices) -> AnyArray:
         return self.source.blocks(samples)
 
-    def _fetch(self, columns: Indices) -> None:
+    def _fetch(self, columns: Indices) -> Mask:
+        """Store as many of the columns as pays and fits, and mark those that are stored."""
         missing, kernel = columns[self._slot[columns] < 0], self.source.kernel
         while len(missing) >= _FEWEST and len(self.pages) < self._capacity:
             fresh, missing = missing[:_PAGE], missing[_PAGE:]
@@ -42,6 +43,7 @@ class PagedGram(Gram):
             right = self.source.right.take_columns(fresh, _PAGE)
             page = [self.backend.run(dense_values, kernel, left, right) for *_, left in self._tiles]
             self.pages.append(page)
+        return self._slot[columns] >= 0
 
     def standing(self) -> tuple[int, Indices]:
         """Return the length of a device's share of all tiles, and each row's place among all."""
@@ -71,8 +73,7 @@ class PagedGram(Gram):
     def totals(self, columns: Indices, weights: Floats) -> list[AnyArray]:
         """Return each tile's product with (c,) weights, and leave it on the devices."""
         columns, weights = merged(columns, weights)
-        self._fetch(columns)
-        held = self._slot[columns] >= 0
+        held = self._fetch(columns)
         totals = self._read(self._slot[columns[held]], weights[held])
         for terms in self.source.terms(columns[~held], weights[~held]):
             totals = [
@@ -83,14 +84,13 @@ class PagedGram(Gram):
 
     def times(self, product: Product) -> Floats:
         rows, columns, weights = product
-        self._fetch(columns)
-        slots = self._slot[columns]
-        held = slots >= 0
-        pages = len(np.unique(slots[held] // _PAGE))
+        held = self._fetch(columns)
+        slots = self._slot[columns[held]]
+        pages = len(np.unique(slots // _PAGE))
         if pages * self._page_values * READ_COST >= len(rows) * held.sum() * self.cost:
             return self.source.times(product)
         rest = self.source.times(Product(rows, columns[~held], weights[~held]))
-        totals = self._read(slots[held], weights[held])
+        totals = self._read(slots, weights[held])
         out = np.zeros((len(self._slot), *weights.shape[1:]))
         for (places, picks, _), total in zip(self._tiles, totals, strict=True):
             out[self.rows[places]] = unpadded(total, picks, weights)

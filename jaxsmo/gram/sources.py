@@ -162,9 +162,8 @@ class Source:
 
     def _own_rows(self, dtype: type[np.floating]) -> Rows:
         # A few float64 rows for the final check are cheaper to convert as they are needed.
-        is_occasional = dtype is not self.first_dtype and not is_sparse(self.X)
-        is_large = self.count * self.X.shape[1] > _SMALL_TABLE
-        if is_occasional and is_large and self._key(dtype) not in self._kept:
+        is_large = self.count * self.X.shape[1] > _SMALL_TABLE and not is_sparse(self.X)
+        if is_large and dtype is not self.first_dtype and self._key(dtype) not in self._kept:
             return self._rows(self.X, dtype)
         return self.keep(dtype)[0]
 

@@ -143,8 +143,8 @@ class SparseRows:
         self._data = aligned((capacity,), dtype, zero=True)
         self._features[: X.nnz], self._data[: X.nnz] = features, data
         self._resident = backend.put((self._features, self._data))
-        owner = np.repeat(np.arange(self.count), self._lengths)
-        self._squares = np.bincount(owner, data * data, self.count)
+        self._squares, is_used = np.zeros(self.count), self._lengths > 0
+        self._squares[is_used] = np.add.reduceat(data * data, self._starts[is_used])
         self.cost = _cost(X) * np.dtype(dtype).itemsize / 4
         longest, tile = np.sort(self._lengths)[::-1], _CPU_TILE if backend.is_cpu else 256
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:

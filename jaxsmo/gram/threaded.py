@@ -43,6 +43,10 @@ class ThreadedGram(TiledGram):
 
     def times(self, product: Product) -> Floats:
         rows, columns, weights = product
+        if self.left is self.right and len(rows) <= min(len(columns), self.right.column_tiles[-1]):
+            # The matrix is symmetric, and spreading one side costs more than reading the other.
+            values = self.columns(rows, columns)
+            return np.asarray(np.einsum("rc,c...->r...", values, weights, dtype=float))
 
         def work(items: slice, part: slice) -> Floats:
             return TiledGram.times(self, Product(rows[part], columns[items], weights[items]))

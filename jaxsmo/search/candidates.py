@@ -51,9 +51,9 @@ def placed(estimator: Any, device: str | None, n_devices: int) -> Any:
     prefix, model = final_step(estimator)
     if not isinstance(model, BaseSVM):
         raise ValueError(f"device and n_devices are for jaxsmo's models, and not for {model!r}.")
-    model = SVC(device=model.device, n_devices=model.n_devices).set_params(**given)
-    inputs.check_parameters(model)
-    Backend.named(model.device, model.n_devices)
+    chosen: dict[str, Any] = {"device": model.device, "n_devices": model.n_devices} | given
+    inputs.check_values(model, chosen)
+    Backend.named(chosen["device"], chosen["n_devices"])
     return clone(estimator).set_params(**{prefix + name: value for name, value in given.items()})
 
 

@@ -119,29 +119,24 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
     square = Square(store, reader and reader.prepared(unread), is_complete)
     zeros = jnp.zeros_like(errors)
 
-    def solve(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        memo, beta, effect, steps = state
+        # A whole problem has a turn without steps first, which gives the errors at its start.
+        number, limit = turn >> is_whole, max_steps * (1 - (~turn & is_whole))
         scalars = at(work.scalars, number)
         span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
         lane = _Lane(None, zeros, square, span, span.first * is_shared)
-        lane.find_diagonal(store if reader is None else state[0].store)
+        lane.find_diagonal(store if memo is None else memo.store)
         problem = DualProblem(None, lower, upper, start, work.groups, None, scalars[3], scalars[4:])
         advance = partial(step, lane, problem, Goal(*scalars[:2]), span=span)
-
-        def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            memo, beta, effect, steps = state
-            position = Position(beta, errors + effect)
-            end = descend(advance, problem, position, turn * max_steps, span, memo)
-            memo, effect = lane.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
-            return memo, end.beta, effect, write(steps, end.steps, number)
-
-        # A whole problem has a turn without steps first, which gives the errors at its start.
-        end: tuple[Any, ...] = lax.fori_loop(1 - is_whole, np.int32(2), take_turn, state)
-        return end
+        end = descend(advance, problem, Position(beta, errors + effect), limit, span, memo)
+        memo, effect = lane.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
+        return memo, end.beta, effect, write(steps, end.steps, number)
 
     slots = jnp.where(is_complete, jnp.arange(SIDE, dtype=jnp.int32), -1)
     memo = reader and _Memo(store, slots, jnp.int32(0))
     first = memo, start, zeros, jnp.zeros(_MOST_LANES, jnp.int32)
-    memo, *results = lax.fori_loop(np.int32(0), lanes, solve, first)
+    memo, *results = lax.fori_loop(np.int32(0), lanes << is_whole, take_turn, first)
     return memo and memo.store, *results
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxsmo.arrays import Indices
+from jaxsmo.arrays import Indices, retain_freed_memory
 from jaxsmo.gram.base import GATHER_COST, Gram, union
 from jaxsmo.gram.cache import CachedGram
 from jaxsmo.gram.sources import Source
@@ -83,7 +83,7 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
 
 
 def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
-    small = {number: problem for number, problem in problems.items() if is_small(source, problem)}
+    small = {number: p for number, p in problems.items() if is_small(source, len(p.sample))}
     # If the block driver's programs are needed anyway, a few small problems repay no others.
     if not small or (len(small) < min(len(problems), _MANY) and not source.is_linear):
         return []
@@ -106,12 +106,13 @@ def _primal_jobs(source: Source, problems: dict[int, DualProblem], settings: Set
     return [
         _job([number], attempt, problems, settings)
         for number, problem in problems.items()
-        if not is_small(source, problem) and primal.suits(source, problem, settings)
+        if not is_small(source, len(problem.sample)) and primal.suits(source, problem, settings)
     ]
 
 
 def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:
     """Solve host problems over the rows of `source`, each from its `start`, and verify each."""
+    retain_freed_memory()
     stop, listener = threading.Event(), settings.report
 
     def report(finished: int, gap: float) -> None:

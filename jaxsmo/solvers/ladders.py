@@ -18,7 +18,7 @@ from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.solvers.whole import WHOLE_SIZES
+from jaxsmo.solvers.whole import is_small
 
 Engine = Callable[[list[DualProblem], Settings], list[Solution]]
 
@@ -47,17 +47,19 @@ class Rung:
     values: list[Floats] = field(default_factory=list)  # (h,) each problem's Kβ at those rows
 
 
-def _room(needed: int, count: int) -> int:
+def _room(source: Source, needed: int, count: int) -> int:
     """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
     size: int = rounded_up(needed + _SPARE_PLACES, WINDOW)
-    return size if size <= WHOLE_SIZES[-1] and size < count else 0
+    return size if size < count and is_small(source, size) else 0
 
 
 class _Climber:
     """One problem on its way to a solution, from that of the problem `below`."""
 
-    def __init__(self, problem: DualProblem, rung: Rung, below: "_Climber | None") -> None:
-        self.problem, self.rung, self.steps = problem, rung, 0
+    def __init__(
+        self, source: Source, problem: DualProblem, rung: Rung, below: "_Climber | None"
+    ) -> None:
+        self.source, self.problem, self.rung, self.steps = source, problem, rung, 0
         self.is_done = False
         self.solution: Solution  # the latest, which at first is the one below
         self.errors: Floats | None = None  # (m,) under `solution`, in the fast precision
@@ -77,7 +79,7 @@ class _Climber:
             # With no variable at its bound, a wider box changes nothing.
             self.solution, self.is_done = self.solution._replace(steps=np.asarray(0)), True
             return
-        if self.errors is None and _room(vectors, len(problem.sample)):
+        if self.errors is None and _room(self.source, vectors, len(problem.sample)):
             self.pending = Product(problem.sample, *merged(last.sample, beta))
         if not is_above:
             beta = np.bincount(last.sample, beta, problem.sample.max() + 1)[problem.sample]
@@ -98,7 +100,7 @@ class _Climber:
                 self.part = np.arange(_SEED) * count // _SEED
         elif self.solution.steps <= _CRAWLING_STEPS * count:
             pressure = np.where(self.problem.start != 0, np.inf, self.pressure(self.errors))
-            if size := _room(int(np.count_nonzero(pressure > 0)), len(pressure)):
+            if size := _room(self.source, int(np.count_nonzero(pressure > 0)), count):
                 self.part = np.sort(np.argpartition(pressure, -size)[-size:])
 
     def accept(self, end: Solution) -> None:
@@ -149,7 +151,7 @@ class Ladders:
     def _solve_together(self, ladders: list[list[Rung]]) -> None:
         # In this order, problems over the same rows are neighbours and share one matrix.
         climbers = [
-            _Climber(rung.problems[place], rung, None)
+            _Climber(self.source, rung.problems[place], rung, None)
             for ladder in ladders
             for place in range(len(ladder[0].problems))
             for rung in ladder
@@ -171,7 +173,7 @@ class Ladders:
                 below = tops.get(guide, [])
                 is_alike = len(below) == len(rung.problems)
                 tops[number] = [
-                    _Climber(problem, rung, below[place] if is_alike else None)
+                    _Climber(self.source, problem, rung, below[place] if is_alike else None)
                     for place, problem in enumerate(rung.problems)
                 ]
             self._settle([climber for number in turn for climber in tops[number]])

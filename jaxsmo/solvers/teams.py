@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxsmo.arrays import is_sparse
+from jaxsmo.arrays import Indices, is_sparse
 from jaxsmo.gram.base import WORTH_CACHING, Gram, union
 from jaxsmo.gram.cache import CachedGram
 from jaxsmo.gram.paged import PagedGram
@@ -32,6 +33,43 @@ _MODEST = 4096
 Job = tuple[list[int], Callable[[], Sequence[Solution | None]]]
 
 
+class _Plan(NamedTuple):
+    """How the problems are dealt out, and where their values come from."""
+
+    workers: int
+    teams: int
+    shared: Gram | None = None  # a cache for all teams; without it, dear values get one for each
+    is_frugal: bool = False  # whether a row that enters a block in vain costs a column
+
+
+def _plan_on_host(gram: Gram, rows: Indices, sizes: list[int], plan: _Plan, budget: int) -> _Plan:
+    """Adapt a plan to values that are worth caching on the host."""
+    cache, variables = CachedGram(gram, rows, budget), sum(sizes)
+    if cache.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
+        cache.fill()
+        return plan._replace(shared=cache)
+    if variables > len(sizes) * len(rows) / 2:
+        # A cache that threads filled as they pleased would make the rounding depend on timing.
+        return _Plan(1, -(-variables // _TEAM_VARIABLES), cache, is_frugal=True)
+    # Problems over different rows have few values in common.
+    return plan._replace(teams=len(sizes), is_frugal=True)
+
+
+def _plan(
+    source: Source, gram: Gram, problems: list[DualProblem], budget: int, *, is_split: bool
+) -> _Plan:
+    sizes = [len(problem.sample) for problem in problems]
+    rows = union([problem.sample for problem in problems])
+    workers = min(source.workers, len(sizes))
+    plan = _Plan(workers, max(workers, -(-sum(sizes) * workers // _TEAM_VARIABLES)))
+    if source.is_dear:
+        return _plan_on_host(gram, rows, sizes, plan, budget)
+    is_paged = gram.cost > WORTH_CACHING and not source.is_linear
+    if isinstance(gram, TiledGram) and not is_sparse(source.X) and (is_paged or is_split):
+        return plan._replace(shared=PagedGram(gram, rows, budget * is_paged))
+    return plan
+
+
 def track_jobs(
     source: Source,
     problems: dict[int, DualProblem],
@@ -51,29 +89,10 @@ def track_jobs(
     is_plain = not (source.is_linear or is_split)
     if is_plain and fast.cost > _WORTH_MERGING and source.originals is not None:
         problems = {number: problems[number].over(source.originals) for number in numbers}
-    variables = sum(sizes)
-    rows = union([problem.sample for problem in problems.values()])
-    workers = min(source.workers, len(numbers))
-    teams = max(workers, -(-variables * workers // _TEAM_VARIABLES))
-    shared: Gram | None = None
+    plan = _plan(source, fast, list(problems.values()), settings.cache_bytes, is_split=is_split)
     kind: Callable[..., Track] = Track
-    is_frugal = source.is_dear  # a row that enters a block in vain then costs a column
-    if source.is_dear:
-        shared = cache = CachedGram(fast, rows, settings.cache_bytes)
-        if cache.capacity == len(rows) and len(rows) ** 2 / 2 < variables * _USUAL_COLUMNS:
-            cache.fill()
-            is_frugal = False
-        elif variables > len(numbers) * len(rows) / 2:
-            # A cache that threads filled as they pleased would make the rounding depend on timing.
-            workers, teams = 1, -(-variables // _TEAM_VARIABLES)
-        else:  # problems over different rows have few values in common
-            shared, teams = None, len(numbers)
-    elif is_tiled:
-        assert isinstance(fast, TiledGram)
-        is_paged = fast.cost > WORTH_CACHING and not source.is_linear  # not on a lone CPU
-        if is_paged or is_split:
-            shared = PagedGram(fast, rows, settings.cache_bytes * is_paged)
-            kind = partial(SplitTrack, shared) if is_split else Track
+    if is_split and isinstance(plan.shared, PagedGram):
+        kind = partial(SplitTrack, plan.shared)
 
     def track(number: int) -> Track:
         problem, steps = problems[number], 0
@@ -86,17 +105,17 @@ def track_jobs(
             diagonal=lambda: source.diagonal[problem.sample],
             dtype=fast.dtype,
             steps=steps,
-            is_frugal=is_frugal,
+            is_frugal=plan.is_frugal,
             note=partial(settings.note, number),
         )
 
     def work(team: list[int]) -> list[Solution]:
-        gram = shared or fast
-        if source.is_dear and shared is None:
+        gram = plan.shared or fast
+        if source.is_dear and plan.shared is None:
             own_rows = union([problems[number].sample for number in team])
-            gram = CachedGram(fast, own_rows, settings.cache_bytes // workers)
+            gram = CachedGram(fast, own_rows, settings.cache_bytes // plan.workers)
         with np.errstate(all="ignore"):  # an unbounded problem ends with infinities
             return run_tracks(list(map(track, team)), gram, gram if fast is exact else exact)
 
-    teams = min(teams, len(numbers))
-    return [(numbers[k::teams], partial(work, numbers[k::teams])) for k in range(teams)], workers
+    teams = [numbers[k :: plan.teams] for k in range(min(plan.teams, len(numbers)))]
+    return [(team, partial(work, team)) for team in teams], plan.workers

@@ -22,9 +22,8 @@ WHOLE_SIZES = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
 _SHARERS = 3
 
 
-def is_small(source: Source, problem: DualProblem) -> bool:
-    """Whether it can be solved whole. For a larger one, blocks need fewer values."""
-    count = len(problem.sample)
+def is_small(source: Source, count: int) -> bool:
+    """Whether so many variables can be solved whole. For more, blocks need fewer values."""
     return count <= WHOLE_SIZES[-1] or (count <= SIDE and source.exact.is_narrow)
 
 
