@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, namespace
 from jaxsmo.exponential import decay
+from jaxsmo.termwise import absolute, summed
 
 K = TypeVar("K", bound="Kernel")
 
@@ -44,11 +45,6 @@ def dots(A: Array, B: Array) -> Array:
     return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
 
 
-def _summed(term: Callable[[Array, Array], Array], A: Array, B: Array) -> Array:
-    """Sum `term` over the columns for every pair of rows. XLA fuses away the 3-D array."""
-    return term(A[:, None, :], B[None, :, :]).sum(-1)
-
-
 def _ratio(top: Array, bottom: Array) -> Array:
     """Divide, with 0 / 0 = 0 in both the value and the gradient."""
     return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
@@ -59,6 +55,8 @@ class Kernel:
 
     # Moving every row by the same vector changes no value.
     is_stationary: ClassVar[bool] = False
+    # A value takes a term from each column, which costs far more than a matrix product does.
+    is_termwise: ClassVar[bool] = False
 
     def __call__(self, A: Array, B: Array) -> Array:
         """Return the (a, b) kernel values between the rows of A (a, d) and B (b, d)."""
@@ -198,9 +196,10 @@ class RBF(Kernel):
 class _RBFByDifferences(Kernel):
     gamma: AnyArray
     is_stationary: ClassVar[bool] = True
+    is_termwise: ClassVar[bool] = True
 
     def __call__(self, A: Array, B: Array) -> Array:
-        return jnp.exp(-_summed(lambda a, b: self.gamma * (a - b) ** 2, A, B))
+        return decay(-summed(lambda a, b: (a - b) ** 2, self.gamma, A, B))
 
 
 @kernel_class
@@ -209,10 +208,10 @@ class Laplacian(Kernel):
 
     gamma: AnyArray = 1.0
     is_stationary: ClassVar[bool] = True
+    is_termwise: ClassVar[bool] = True
 
     def __call__(self, A: Array, B: Array) -> Array:
-        # Unlike `abs`, this has slope 0 at a tie, as central differences do.
-        return jnp.exp(-_summed(lambda a, b: self.gamma * jnp.sign(a - b) * (a - b), A, B))
+        return decay(-summed(lambda a, b: absolute(a - b), self.gamma, A, B))
 
 
 @kernel_class
@@ -220,9 +219,10 @@ class ChiSquared(Kernel):
     """exp(−gamma Σₖ (xₖ − zₖ)² / (xₖ + zₖ)), for non-negative rows such as histograms."""
 
     gamma: AnyArray = 1.0
+    is_termwise: ClassVar[bool] = True
 
     def __call__(self, A: Array, B: Array) -> Array:
-        return jnp.exp(-_summed(lambda a, b: self.gamma * _ratio((a - b) ** 2, a + b), A, B))
+        return jnp.exp(-summed(lambda a, b: _ratio((a - b) ** 2, a + b), self.gamma, A, B))
 
 
 @kernel_class

@@ -12,6 +12,7 @@ from jaxsmo.gram.square import SHAPE, Square
 # Nanoseconds on a CPU, for choosing between ways to get the same values. Only the ratios matter.
 VALUE_COST = 0.2  # one kernel formula and its share of a sum
 COLUMN_COST = 0.0043  # one multiply-add inside a matrix product
+TERM_COST = 0.012  # one column of a kernel that `is_termwise`
 CALL_COST = 300e3  # the round trips to the device, and the padding, of one small product
 READ_COST, GATHER_COST = 0.1, 1.3  # one stored value: along a column, and from scattered places
 # Weighing a value for several outputs in place of one, and for each of them.

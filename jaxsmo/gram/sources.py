@@ -28,8 +28,8 @@ AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
 _WORTH_MERGING = 0.1
 # float32 is tried only while magnitudes are within this factor of one, so it cannot overflow.
 _FLOAT32_RANGE = 1e6
-# Past this magnitude, |x|² + |z|² − 2 x · z leaves an RBF value no digits in float32 and too few
-# in float64.
+# Past this magnitude, |x|² + |z|² − 2 x · z leaves an RBF value no digits in float32. If it is
+# usual among the rows, too few are left in float64.
 _CANCELLING = 100.0
 # Values up to which a table is converted to float64 at once, as small problems read it often.
 _SMALL_TABLE = 1 << 18
@@ -138,20 +138,28 @@ class Source:
         return magnitude
 
     @cached_property
+    def _cancelling(self) -> list[Floats]:
+        """The (n,) magnitudes of each RBF in the kernel that cancels too much for float32."""
+        if not (isinstance(self.kernel, Kernel) and self.is_tiled):
+            return []
+        squares, simple = self.keep(np.float32)[1], parts(self.kernel.astype(np.float64))
+        sizes = [part.magnitude(squares) for part in simple if isinstance(part, RBF)]
+        return [size for size in sizes if not size.max() < _CANCELLING]
+
+    @cached_property
     def formula(self) -> AnyKernel:
         """The kernel, by a formula that is accurate on these rows."""
-        kernel = self.kernel
-        if isinstance(kernel, Kernel) and self.is_tiled:
-            squares = self.keep(np.float32)[1]
-            for part in parts(kernel.astype(np.float64)):
-                if isinstance(part, RBF) and not part.magnitude(squares).max() < _CANCELLING:
-                    return kernel.without_cancellation()
-        return kernel
+        # The worst error is one far row's sum over the others, so a few outliers do little harm.
+        worst = (float(size.max()) * float(np.hypot.reduce(size)) for size in self._cancelling)
+        if all(error < _CANCELLING**2 * self.count**0.5 for error in worst):
+            return self.kernel
+        assert isinstance(self.kernel, Kernel)
+        return self.kernel.without_cancellation()
 
     @cached_property
     def first_dtype(self) -> type[np.floating]:
         """float32 wherever its rounding can be estimated and it cannot overflow."""
-        if self.magnitude is None or self.formula is not self.kernel:
+        if self.magnitude is None or self._cancelling:
             return np.float64
         squares = self.keep(np.float32)[1]
         sizes = [self.magnitude.max(), np.sqrt(squares.max())]

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
-from jaxsmo.gram.base import CALL_COST, Gram, Product
+from jaxsmo.gram.base import CALL_COST, TERM_COST, Gram, Product
 from jaxsmo.gram.codes import Coded, dense_values
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
-from jaxsmo.kernels import Kernel
+from jaxsmo.kernels import Kernel, parts
 from jaxsmo.threads import free_cores
 
 T = TypeVar("T")
@@ -102,6 +102,8 @@ class TiledGram(Gram):
     def __init__(self, kernel: Kernel, left: Rows, right: Rows) -> None:
         self.backend, self.dtype, self.cost = left.backend, left.dtype, left.cost
         self.kernel, self.left, self.right = kernel.astype(self.dtype), left, right
+        terms = left.width * sum(part.is_termwise for part in parts(kernel))
+        self.cost += TERM_COST * terms * np.dtype(self.dtype).itemsize / 4
 
     def _run(self, program: Callable[..., Array], *arguments: Any, **static: Any) -> Array:
         return self.backend.run(program, *arguments, one_core=self.is_threaded, **static)
@@ -120,11 +122,11 @@ class TiledGram(Gram):
     def _panels(self, columns: Indices) -> Iterator[Panel]:
         narrow = self._narrow_tile(columns)
         sizes = (narrow,) if narrow else self.right.column_tiles
-        parts = list(tiles(len(columns), sizes))
-        for start in range(0, len(parts), self.right.panel):
+        pieces = list(tiles(len(columns), sizes))
+        for start in range(0, len(pieces), self.right.panel):
             yield [
                 (part, size, self.right.take_columns(columns[part], size))
-                for part, size in parts[start : start + self.right.panel]
+                for part, size in pieces[start : start + self.right.panel]
             ]
 
     def row_tiles(self, rows: Indices) -> Iterator[tuple[Places, Places, Any]]:

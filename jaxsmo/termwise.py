@@ -1,0 +1,57 @@
+"""Sums over the columns for every pair of rows, for kernels that no matrix product gives."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray
+
+Term = Callable[[Array, Array], Array]
+
+# A CPU does best with one column of many pairs in a vector register, which XLA gives it for only
+# so many columns at a time. On wide rows, the passes over the running sums would cost more.
+_GROUP, _WIDE = 8, 128
+
+
+@jax.custom_jvp
+def absolute(x: Array) -> Array:
+    """Return |x|. Unlike `abs` it has slope 0 at a tie, as central differences do."""
+    return jnp.abs(x)
+
+
+absolute.defjvps(lambda tangent, _, x: jnp.sign(x) * tangent)
+
+
+def _grouped(array: Array) -> Array:
+    """Turn (..., d) columns into (groups, _GROUP, ...), with zeros to fill the last."""
+    padding = [(0, -array.shape[-1] % _GROUP)] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array.T, padding).reshape(-1, _GROUP, *array.shape[:-1])
+
+
+def summed(term: Term, weights: AnyArray, A: Array, B: Array) -> Array:
+    """Return the (a, b) sums Σₖ weightsₖ term(Aₖ, Bₖ), for one weight or (d,) of them.
+
+    The term of two zeros must be zero.
+    """
+    dtype = jnp.result_type(A, B, weights, float)
+    operands = [jnp.asarray(x, dtype) for x in (A, B, jnp.broadcast_to(weights, A.shape[1:]))]
+
+    def at_once(A: Array, B: Array, weights: Array) -> Array:
+        return (weights * term(A[:, None], B)).sum(-1)  # XLA fuses away the 3-D array
+
+    def in_groups(*operands: Array) -> Array:
+        def add(total: Array, group: list[Array]) -> tuple[Array, None]:
+            left, right, weights = group
+            return total + (weights[:, None, None] * term(left[..., None], right[:, None])).sum(
+                0
+            ), None
+
+        zeros = jnp.zeros((len(A), len(B)), dtype)
+        return lax.scan(jax.checkpoint(add), zeros, list(map(_grouped, operands)))[0]
+
+    # A single group must stay out: jaxlib 0.10 gets its sum wrong if the rows are constants.
+    on_cpu = in_groups if _GROUP < A.shape[1] < _WIDE else at_once
+    sums: Array = lax.platform_dependent(*operands, cpu=on_cpu, default=at_once)
+    return sums
