@@ -84,8 +84,10 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
 
 def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
     small = {number: p for number, p in problems.items() if is_small(source, len(p.sample))}
-    # If the block driver's programs are needed anyway, a few small problems repay no others.
-    if not small or (len(small) < min(len(problems), _MANY) and not source.is_linear):
+    # If the block driver is needed anyway, a few small problems repay no other programs, and
+    # dear values are best read from its cache.
+    large = 0 if source.is_linear else len(problems) - len(small)
+    if not small or (large and len(small) < _MANY * (large if source.is_dear else 1)):
         return []
     backend, groups = source.exact.backend, by_size(source.exact, small)
     values = sum(len(numbers) * size**2 for size, numbers in groups.items())
