@@ -150,7 +150,7 @@ class SparseRows:
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:
             tile //= 2
         self._most_used = bucket(min(self.width, int(longest[:tile].sum())) + 1, 256)
-        self.row_tiles, self.column_tiles = (2048,) if backend.is_cpu else (1024, 4096), (tile,)
+        self.row_tiles, self.column_tiles = (512, 2048) if backend.is_cpu else (1024, 4096), (tile,)
         self.panel = 1
 
     def keep(self) -> Floats:

@@ -15,7 +15,7 @@ def _problem(target: AnyArray, bound: AnyArray, sample: AnyArray) -> DualProblem
         target=target,
         lower=xp.where(bound < 0, bound, 0),
         upper=xp.where(bound > 0, bound, 0),
-        start=xp.zeros_like(target),
+        start=xp.zeros(target.size, target.dtype),
         groups=xp.ones((1, target.size), bool),
         sample=sample,
         unit=xp.ones((), target.dtype),

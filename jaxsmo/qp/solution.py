@@ -1,6 +1,7 @@
 """What a driver returns, and the one place that decides convergence."""
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxsmo.arrays import AnyArray, namespace
@@ -39,7 +40,14 @@ class Solution(NamedTuple):
 
     @property
     def intercept(self) -> AnyArray:
-        return self.offsets.mean(-1) / self.scale
+        return self.offsets.sum(-1) / (self.offsets.shape[-1] * self.scale)
+
+
+def unstacked(batch: Solution, problems: Sequence[DualProblem]) -> list[Solution]:
+    """Return each problem's solution from a padded batch on the host."""
+    # NumPy's integers are several times as slow to compare with a `Status`.
+    lanes = zip(problems, *batch[:-1], batch.status.tolist(), strict=False)
+    return [Solution(beta[: len(problem.sample)], *rest) for problem, beta, *rest in lanes]
 
 
 def conclude(

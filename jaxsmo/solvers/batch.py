@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from jaxsmo.arrays import Indices, retain_freed_memory
-from jaxsmo.gram.base import GATHER_COST, Gram, union
+from jaxsmo.gram.base import CALL_COST, GATHER_COST, Gram, union
 from jaxsmo.gram.cache import CachedGram
 from jaxsmo.gram.sources import Source
 from jaxsmo.qp.problem import DualProblem
@@ -17,13 +17,15 @@ from jaxsmo.solvers import primal
 from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.teams import Job, track_jobs
-from jaxsmo.solvers.whole import WHOLE_SIZES, by_size, is_small, solve_whole
+from jaxsmo.solvers.whole import by_size, is_small, solve_whole
 from jaxsmo.threads import Pool
 
 # Small problems that repay compiling a program of their own.
 _MANY = 12
 # Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
 _CALLS_PER_JOB = 4
+# Kernel values of a batch below which starting threads costs more than it saves.
+_WORTH_THREADS = 1 << 21
 
 Attempt = Callable[[list[DualProblem], Settings], Sequence[Solution | None]]
 
@@ -74,7 +76,7 @@ def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Set
     """Return the exact matrix, stored whole if that beats computing so many `values` from it."""
     gram = source.exact
     saving = values * (gram.cost - GATHER_COST) - len(rows) ** 2 * gram.cost / 2
-    if len(rows) > WHOLE_SIZES[-1] and source.can_cache and saving > 0:
+    if source.can_cache and saving > CALL_COST:
         cache = CachedGram(gram, rows, settings.cache_bytes)
         if cache.capacity == len(rows):
             cache.fill()
@@ -91,8 +93,10 @@ def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Sett
         return []
     backend, groups = source.exact.backend, by_size(source.exact, small)
     values = sum(len(numbers) * size**2 for size, numbers in groups.items())
-    rows = union([problem.sample for problem in small.values()])
-    gram, jobs = _stored_if_cheaper(source, rows, values, settings), []
+    gram, jobs = source.exact, []
+    if len(small) > 1:
+        rows = union([problem.sample for problem in small.values()])
+        gram = _stored_if_cheaper(source, rows, values, settings)
     for size, numbers in sorted(groups.items(), reverse=True):
         lanes = lane_count(backend, size, len(numbers))
         attempt = partial(solve_whole, gram, source.rounding_scale, lanes, size)
@@ -125,7 +129,8 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
     settings = replace(settings, report=report)
     numbered = dict(enumerate(problems))
     jobs = _whole_jobs(source, numbered, settings) + _primal_jobs(source, numbered, settings)
-    solutions = _run(jobs, source.workers if settings.is_alone() else 1, stop)
+    is_long = sum(len(problem.sample) ** 2 for problem in problems) > _WORTH_THREADS
+    solutions = _run(jobs, source.workers if is_long and settings.is_alone() else 1, stop)
     rest = {
         number: problem
         for number, problem in numbered.items()

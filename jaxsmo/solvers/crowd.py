@@ -19,7 +19,7 @@ from jaxsmo.gram.stored import in_place_of
 from jaxsmo.kernels import Kernel
 from jaxsmo.loops import at
 from jaxsmo.qp.problem import DualProblem, stack
-from jaxsmo.qp.solution import Solution, conclude
+from jaxsmo.qp.solution import Solution, conclude, unstacked
 from jaxsmo.solvers import rounding
 from jaxsmo.solvers.crawl import BLOCK_STEPS
 from jaxsmo.solvers.device import Goal, Matrix, descend, step
@@ -133,7 +133,6 @@ def solve(source: Source, lanes: list[Lane], settings: Settings) -> list[tuple[S
             results = backend.run(_solve_all, shared, batch, in_turn=backend.is_cpu)
         ends, values = jax.tree.map(np.asarray, results)
         settings.report(len(part), float(ends.gap.max()))
-        for lane, found, beta, *rest in zip(part, values, *ends, strict=False):
-            end = Solution(beta[: len(lane.problem.sample)], *rest)
+        for lane, end, found in zip(part, unstacked(ends, problems), values, strict=False):
             solved.append((end, found[: len(lane.scored)]))
     return solved

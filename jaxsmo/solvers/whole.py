@@ -10,7 +10,7 @@ from jaxsmo.gram.base import Gram
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.square import SIDE
 from jaxsmo.qp.problem import DualProblem
-from jaxsmo.qp.solution import Solution, conclude
+from jaxsmo.qp.solution import Solution, conclude, unstacked
 from jaxsmo.solvers import rounding
 from jaxsmo.solvers.crawl import BLOCK_STEPS
 from jaxsmo.solvers.lanes import Block, Lanes, are_alike, padded_size
@@ -69,9 +69,7 @@ def solve_whole(
         with np.errstate(all="ignore"):  # an unbounded problem ends with infinities
             floor = rounding.gap_rounding(batch, scale[batch.sample], beta)
             ends = conclude(batch, beta, errors, tol=settings.tol, rounding=floor, steps=steps)
-        for lane, problem in enumerate(some):
-            solution = Solution(*(field[lane] for field in ends))
-            solutions.append(solution._replace(beta=solution.beta[: len(problem.sample)]))
+        solutions += unstacked(ends, some)
     if lanes is not None:
         lanes.close()
     return solutions
