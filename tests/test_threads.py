@@ -1,5 +1,11 @@
 import subprocess
 import sys
+import threading
+
+import numpy as np
+import pytest
+
+from jaxsmo.threads import Pool, free_cores, side_by_side
 
 SCRIPT = """
 import threading
@@ -20,3 +26,21 @@ threading.Thread(target=work).start()
 def test_a_thread_that_outlives_the_main_one_can_fit_predict_and_search():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.stdout.split() == ["1.0", "1.0"], done.stderr
+
+
+@pytest.mark.parametrize(("count", "threads"), [(0, 2), (3, 1), (2, 3), (9, 2)])
+def test_pieces_come_back_in_order_under_the_callers_error_state(count, threads):
+    with np.errstate(divide="raise"):
+        found = list(side_by_side(lambda n: (n, np.geterr()["divide"]), range(count), threads))
+    assert found == [(number, "raise") for number in range(count)]
+
+
+def test_a_core_is_not_free_while_another_thread_works(monkeypatch):
+    monkeypatch.setattr("jaxsmo.threads._busy", set())  # another test's threads may linger
+    has_begun, may_end = threading.Event(), threading.Event()
+    with Pool(1) as pool:
+        own = pool.submit(lambda: (free_cores(99), has_begun.set(), may_end.wait(30))[0])
+        assert has_begun.wait(30)
+        during = free_cores(99), free_cores(1)
+        may_end.set()
+    assert (own.result(), *during, free_cores(99)) == (99, 98, 1, 99)

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxsmo.arrays import Floats, Indices, aligned, bucket, padded
 from jaxsmo.backend import as_one_kernel
-from jaxsmo.gram.base import GATHER_COST, READ_COST, Gram, Product, union
+from jaxsmo.gram.base import CALL_COST, GATHER_COST, READ_COST, Gram, Product, union
 from jaxsmo.gram.square import SHAPE, SIDE, Gathered, Square
 from jaxsmo.gram.tiled import tiles
 from jaxsmo.loops import at, write
@@ -174,7 +174,7 @@ class CachedGram(Gram):
         totals, remainders = [], []
         for rows, columns, weights in products:
             held = self._slot[columns] >= 0
-            if len(rows) * self.cost < len(self.rows) * READ_COST:
+            if held.sum() * (len(self.rows) * READ_COST - len(rows) * self.cost) > CALL_COST:
                 held[:] = False
             totals.append(self._read(Product(rows, columns[held], weights[held])))
             remainders.append(Product(rows, columns[~held], weights[~held]))

@@ -353,6 +353,26 @@ def test_outliers_do_not_spoil_the_other_rows(kernel, form, far):
     assert_allclose(scored, expected.fit(near, y).decision_function(near), atol=1e-6)
 
 
+@pytest.mark.parametrize("count", [300, 2500])
+@pytest.mark.parametrize("distance", [80, 400, 3000])
+def test_a_few_far_support_vectors_leave_the_optimum_verified(count, distance):
+    rows, labels = large(count)
+    rows[:4] = 0.3 * rows[:4] + distance
+    labels[:4] = labels.min(), labels.max(), labels.min(), labels.max()
+    model = SVC(gamma=0.5, C=100, tol=1e-6).fit(rows, labels)
+    assert {0, 1, 2, 3} & set(model.support_)
+    assert model.converged_ and true_gap(model, rows, labels) <= 1e-6
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_many_classes_on_few_wide_rows(form):
+    generator = np.random.default_rng(0)
+    rows = generator.normal(size=(150, 3000)) * (generator.random((150, 3000)) < 0.01)
+    labels = np.arange(150) % 15
+    model = SVC(gamma=0.02, C=3).fit(form(rows), labels)
+    assert model.converged_ and true_gap(model, rows, labels) <= 1e-3
+
+
 def test_a_far_row_on_the_right_side_leaves_the_linear_fit_alone():
     model = SVC(kernel="linear", tol=1e-6).fit(np.r_[X, [[1e10, 0]]], np.r_[y, 1])
     assert_allclose(model.coef_, SVC(kernel="linear", tol=1e-6).fit(X, y).coef_, atol=1e-4)

@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo.backend import Backend
+from jaxsmo.gram import tiled
 from jaxsmo.gram.base import Product
 from jaxsmo.gram.sources import Source
 from jaxsmo.kernels import RBF
@@ -32,11 +33,16 @@ def test_any_request_gives_the_true_values(name, seed, height, width, outputs):
     assert_allclose(GRAMS[name].columns(columns[:300], rows), K.T[:300], atol=1e-13)
 
 
-def test_sparse_products_do_not_depend_on_the_number_of_threads(monkeypatch):
-    product = Product(np.arange(4300), np.arange(700), np.random.default_rng(0).normal(size=700))
-    results = []
-    for workers in (1, 2, 3):
-        monkeypatch.setattr(Backend, "workers", workers)
-        results.append(GRAMS["sparse"].times(product))
-    assert_array_equal(results[0], results[1])
-    assert_array_equal(results[0], results[2])
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("outputs", [(), (3,)])
+def test_products_do_not_depend_on_the_number_of_threads(monkeypatch, name, dtype, outputs):
+    monkeypatch.setattr(tiled, "CALL_COST", 1.0)  # every request is worth splitting
+    gram = Source(RBF(0.2), TABLES[name], Backend.named("cpu")).gram(dtype)
+    weights = np.random.default_rng(0).normal(size=(641, *outputs))
+    for height in (100, 300, 1300, 4300):
+        product, results = Product(np.arange(height), np.arange(641), weights), []
+        for workers in (1, 2, 3, 7):
+            monkeypatch.setattr(Backend, "workers", workers)
+            results.append(gram.times(product))
+            assert_array_equal(results[-1], results[0])
