@@ -29,7 +29,7 @@ def pretend(monkeypatch):
     """Make the CPU answer to "gpu" and "tpu". Returns the programs run there, by name and shape."""
     named, run, programs = Backend.named, Backend.run, {}
 
-    def recording(self, function, *arguments, **static):
+    def recording(self, function, *arguments, one_core=False, **static):
         leaves = tuple((np.shape(x), str(x.dtype)) for x in jax.tree.leaves(arguments))
         key = (function.__name__, leaves, str(static))
         if not self.is_cpu and key not in programs:
@@ -39,7 +39,7 @@ def pretend(monkeypatch):
                     jax.jit(partial(function, **static)), platforms=[platform]
                 )
                 programs[key] = export(*arguments).mlir_module()
-        return run(self, function, *arguments, **static)
+        return run(self, function, *arguments, one_core=one_core, **static)
 
     def pretending(platform=None, count=1):
         return Backend(named("cpu").devices, platform or "cpu")
