@@ -44,9 +44,8 @@ def summed(term: Term, weights: AnyArray, A: Array, B: Array) -> Array:
     def in_groups(*operands: Array) -> Array:
         def add(total: Array, group: list[Array]) -> tuple[Array, None]:
             left, right, weights = group
-            return total + (weights[:, None, None] * term(left[..., None], right[:, None])).sum(
-                0
-            ), None
+            terms = weights[:, None, None] * term(left[..., None], right[:, None])
+            return total + terms.sum(0), None
 
         zeros = jnp.zeros((len(A), len(B)), dtype)
         return lax.scan(jax.checkpoint(add), zeros, list(map(_grouped, operands)))[0]

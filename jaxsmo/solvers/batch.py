@@ -22,6 +22,8 @@ from jaxsmo.threads import Pool
 
 # Small problems that repay compiling a program of their own.
 _MANY = 12
+# Nanoseconds to put a float64 value into memory that is new to the process.
+_STORE_COST = 1.0
 # Calls in one job of whole problems: enough to spread its cost, few enough to stop promptly.
 _CALLS_PER_JOB = 4
 # Kernel values of a batch below which starting threads costs more than it saves.
@@ -75,7 +77,7 @@ def _job(
 def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Settings) -> Gram:
     """Return the exact matrix, stored whole if that beats computing so many `values` from it."""
     gram = source.exact
-    saving = values * (gram.cost - GATHER_COST) - len(rows) ** 2 * gram.cost / 2
+    saving = values * (gram.cost - GATHER_COST) - len(rows) ** 2 * (gram.cost / 2 + _STORE_COST)
     if source.can_cache and saving > CALL_COST:
         cache = CachedGram(gram, rows, settings.cache_bytes)
         if cache.capacity == len(rows):
