@@ -131,12 +131,8 @@ class Crew:
     """What the threads that solve a search's batches share."""
 
     threads: int
-    unfinished: set["Batch"] = field(default_factory=set)
     cache_lock: threading.Lock = field(default_factory=threading.Lock)
     stop: threading.Event = field(default_factory=threading.Event)
-
-    def is_alone(self) -> bool:
-        return len(self.unfinished) <= 1
 
 
 class Batch:
@@ -169,9 +165,7 @@ class Batch:
         # Dear values that overflow a thread's share of the cache get all of it, in turn.
         is_greedy = source.is_dear and 8 * source.count**2 > budget // threads
         budget //= 1 if is_greedy else threads
-        settings = replace(
-            self._settings, report=report, cache_bytes=budget, is_alone=crew.is_alone
-        )
+        settings = replace(self._settings, report=report, cache_bytes=budget)
         with crew.cache_lock if is_greedy else nullcontext():
             report(0, 0.0)
             began = time.perf_counter()

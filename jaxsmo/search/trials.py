@@ -97,18 +97,14 @@ class Trials:
         running: deque[tuple[Batch, Future[None]]] = deque()
 
         def solve(batch: Batch) -> None:
-            try:
-                with jax.default_device(device):  # a new thread does not inherit it
-                    batch.solve(crew)
-            finally:
-                crew.unfinished.discard(batch)
+            with jax.default_device(device):  # a new thread does not inherit it
+                batch.solve(crew)
 
         try:
             for work in self._plan(folds, in_flight=2 * threads):
                 if isinstance(work, _Single):
                     yield self._fit(*work)
                     continue
-                crew.unfinished.add(work)
                 running.append((work, pool.submit(solve, work)))
                 if len(running) == 2 * threads:
                     yield from self._collect(*running.popleft())

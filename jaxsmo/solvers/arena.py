@@ -118,11 +118,12 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
     unread = Span(np.int32(0), lanes * size * (1 - is_complete))
     square = Square(store, reader and reader.prepared(unread), is_complete)
     zeros = jnp.zeros_like(errors)
+    # A whole problem has a turn without steps first, which gives the errors at its start.
+    turns = 1 + is_whole
 
     def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         memo, beta, effect, steps = state
-        # A whole problem has a turn without steps first, which gives the errors at its start.
-        number, limit = turn >> is_whole, max_steps * (1 - (~turn & is_whole))
+        number, limit = lax.div(turn, turns), max_steps * (lax.rem(turn, turns) == turns - 1)
         scalars = at(work.scalars, number)
         span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
         lane = _Lane(None, zeros, square, span, span.first * is_shared)
@@ -136,7 +137,7 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
     slots = jnp.where(is_complete, jnp.arange(SIDE, dtype=jnp.int32), -1)
     memo = reader and _Memo(store, slots, jnp.int32(0))
     first = memo, start, zeros, jnp.zeros(_MOST_LANES, jnp.int32)
-    memo, *results = lax.fori_loop(np.int32(0), lanes << is_whole, take_turn, first)
+    memo, *results = lax.fori_loop(np.int32(0), lanes * turns, take_turn, first)
     return memo and memo.store, *results
 
 

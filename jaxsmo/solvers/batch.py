@@ -18,7 +18,7 @@ from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.teams import Job, track_jobs
 from jaxsmo.solvers.whole import by_size, is_small, solve_whole
-from jaxsmo.threads import Pool
+from jaxsmo.threads import Pool, free_cores
 
 # Small problems that repay compiling a program of their own.
 _MANY = 12
@@ -132,7 +132,7 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
     numbered = dict(enumerate(problems))
     jobs = _whole_jobs(source, numbered, settings) + _primal_jobs(source, numbered, settings)
     is_long = sum(len(problem.sample) ** 2 for problem in problems) > _WORTH_THREADS
-    solutions = _run(jobs, source.workers if is_long and settings.is_alone() else 1, stop)
+    solutions = _run(jobs, free_cores(source.workers) if is_long else 1, stop)
     rest = {
         number: problem
         for number, problem in numbered.items()

@@ -23,8 +23,6 @@ class Settings:
     cache_bytes: int = 1 << 30
     shrinking: bool = True
     may_use_primal: bool = True  # whether a linear problem may be solved without pair steps
-    # Whether no other solve is using the cores just now.
-    is_alone: Callable[[], bool] = field(default=lambda: True, compare=False)
     # Called with the number of problems that have just finished, and a current gap.
     report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and its latest β.
