@@ -123,7 +123,8 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
 
     def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         memo, beta, effect, steps = state
-        number, limit = lax.div(turn, turns), max_steps * (lax.rem(turn, turns) == turns - 1)
+        number, own_turn = jnp.divmod(turn, turns)
+        limit = max_steps * (own_turn == turns - 1)
         scalars = at(work.scalars, number)
         span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
         lane = _Lane(None, zeros, square, span, span.first * is_shared)
