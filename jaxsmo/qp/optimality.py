@@ -6,8 +6,14 @@ every variable that can rise and at most that of every variable that can fall.
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxsmo.arrays import AnyArray, namespace
 from jaxsmo.qp.problem import DualProblem
+
+# Rounding moves a group's sum by up to this many epsilons of its terms. Float64 can afford the
+# larger share, which also covers sums of a million weights that were added up in order.
+_SUM_ULPS, _SUM_SHARE = 16, 1e-11
 
 
 class Freedom(NamedTuple):
@@ -58,13 +64,47 @@ def extremes(errors: AnyArray, free: Freedom) -> Extremes:
     return Extremes((errors + free.rise).max(-1), (errors + free.fall).min(-1))
 
 
-def offsets(problem: DualProblem, beta: AnyArray, errors: AnyArray, ends: Extremes) -> AnyArray:
-    """Return each group's (g,) offset: the mean error of its free variables, if it has any."""
+def _is_near_bound(problem: DualProblem, beta: AnyArray) -> AnyArray:
+    """Mark the variables no further from a bound than the rounding of a group's sum explains.
+
+    When bounds alone meet that sum, as with balanced class weights, one variable is left to absorb
+    its rounding. Which one it is depends on the route that the solver took.
+    """
     xp = namespace(beta)
-    free = is_free(problem, beta)[..., None, :] & problem.groups
-    count = free.sum(-1).astype(errors.dtype)
-    mean = (free * errors[..., None, :]).sum(-1) / xp.maximum(count, 1)
-    return xp.where(count > 0, mean, ends.middle)
+    share = max(_SUM_ULPS * float(np.finfo(beta.dtype).eps), _SUM_SHARE)
+    # Steps as large as a box may have left more in a sum of zero than its present terms explain.
+    widest = (problem.upper - problem.lower).max(-1, keepdims=True)
+    drift = xp.minimum(xp.abs(beta.sum(-1, keepdims=True)), share * widest)
+    tolerance = share * xp.abs(beta).sum(-1, keepdims=True) + drift
+    return xp.minimum(beta - problem.lower, problem.upper - beta) <= tolerance
+
+
+def has_free(problem: DualProblem, beta: AnyArray) -> AnyArray:
+    """Mark the (g,) groups whose offset is set by a variable that is free beyond rounding."""
+    return (~_is_near_bound(problem, beta)[..., None, :] & problem.groups).any(-1)
+
+
+def group_means(
+    problem: DualProblem, chosen: AnyArray, errors: AnyArray
+) -> tuple[AnyArray, AnyArray]:
+    """Return the (g,) mean error of each group's `chosen` variables, and whether it has any."""
+    members = chosen[..., None, :] & problem.groups
+    count = members.sum(-1).astype(errors.dtype)
+    return (members * errors[..., None, :]).sum(-1) / namespace(errors).maximum(count, 1), count > 0
+
+
+def offsets(problem: DualProblem, beta: AnyArray, errors: AnyArray) -> AnyArray:
+    """Return each group's (g,) offset: the mean error of its free variables.
+
+    Without any that is free beyond rounding, an interval is optimal and the offset is its midpoint.
+    """
+    xp, is_near = namespace(beta), _is_near_bound(problem, beta)
+    means, is_set = group_means(problem, ~is_near, errors)
+    if xp is np and is_set.all():  # the rest would be a noticeable share of a tiny fit
+        return means
+    is_lower = beta - problem.lower < problem.upper - beta
+    at_bounds = xp.where(is_near, xp.where(is_lower, problem.lower, problem.upper), beta)
+    return xp.where(is_set, means, extremes(errors, freedom(problem, at_bounds)).middle)
 
 
 def gap_unit(problem: DualProblem, offsets: AnyArray) -> AnyArray:

@@ -67,7 +67,7 @@ def conclude(
     """
     xp = namespace(beta)
     ends = optimality.extremes(errors, optimality.freedom(problem, beta))
-    offsets = optimality.offsets(problem, beta, errors, ends)
+    offsets = optimality.offsets(problem, beta, errors)
     unit = optimality.gap_unit(problem, offsets)
     has_unit = unit > 0
     unit = xp.where(has_unit, unit, 1)

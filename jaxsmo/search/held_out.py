@@ -186,5 +186,5 @@ class HeldOutLoss:
 
 def _essential(solved: DualProblem) -> DualProblem:
     """Keep only the support vectors, unless a group has no free one to set its offset."""
-    has_free = (solved.groups & optimality.is_free(solved, solved.start)).any(1)
+    has_free = optimality.has_free(solved, solved.start)
     return solved.take(np.flatnonzero(solved.start)) if has_free.all() else solved

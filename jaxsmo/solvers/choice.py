@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices, Mask, fitting
+from jaxsmo.arrays import AnyArray, Floats, Indices, Mask, fitting
 from jaxsmo.qp import optimality
 from jaxsmo.qp.optimality import Extremes
 from jaxsmo.solvers.active import ActiveSet
@@ -47,7 +47,9 @@ def pressure(active: ActiveSet, ends: Extremes) -> Floats:
 
     It is negative for one that rests at a bound, and never for a free one.
     """
-    offsets = optimality.offsets(active.problem, active.beta, active.errors, ends)
+    is_free = optimality.is_free(active.problem, active.beta)
+    means, has_free = optimality.group_means(active.problem, is_free, active.errors)
+    offsets: AnyArray = np.where(has_free, means, ends.middle)
     errors = active.errors - offsets[:, None]
     scores: Floats = np.maximum(errors + active.freedom.rise, -errors - active.freedom.fall).max(0)
     return scores

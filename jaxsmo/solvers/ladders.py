@@ -212,7 +212,7 @@ class Ladders:
         """
         problem, errors = climber.problem, climber.errors
         assert errors is not None
-        if not (problem.groups & optimality.is_free(problem, problem.start)).any(1).all():
+        if not optimality.has_free(problem, problem.start).all():
             climber.errors = None  # without a free variable, all the rows decide the offset
             return
         is_outside = np.ones(len(errors), bool)

@@ -69,7 +69,7 @@ class Track:
         self.crawl = Crawl(len(scale), diagonal, steps)
         self.products = Products(problem.sample)
         self.is_exact = dtype is np.float64 or self.crawl.is_crawling
-        self.status = Status.RUNNING
+        self.status, self._checks = Status.RUNNING, 0
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
         self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
 
@@ -83,18 +83,17 @@ class Track:
         if not self._is_settled() and self.gap > _EARLY_REVIEW * self._aim:
             yield from self._descend(_EARLY_REVIEW * self._aim)
         yield from self._review()
-        for checks in itertools.count(1):
+        while True:
             while self.active.has_parked or not self._is_settled():
                 if self.crawl.wants_restart and not self._is_settled():
                     yield from self._restart()
                 yield from self._descend(0.0)
                 yield from self._review()
-            solution = yield from self._check(is_last=checks == _CHECKS)
+            solution = yield from self._check()
             if solution.status != Status.RUNNING:
-                break
+                return solution
             # From exact errors, a small correction in float32 is rounded far less than the fit was.
-            self.is_exact |= self.crawl.is_crawling or checks > 1
-        return solution
+            self.is_exact |= self.crawl.is_crawling or self._checks > 1
 
     def _account(self, changed: Indices, change: Floats, *, is_review: bool = False) -> None:
         if not self.is_exact or self.drift.is_float64:
@@ -151,7 +150,11 @@ class Track:
         active = self.active
         self._ends = ends = optimality.extremes(active.errors, active.freedom)
         self.gap = float(ends.gap)
-        self._unit = max(float(optimality.gap_unit(self.problem, ends.middle)), 0.0)
+        offsets = ends.middle
+        # The verdict's offsets cost more, and can give nu-SVC a smaller unit than these.
+        if self._checks and self.problem.margin.any():
+            offsets = optimality.offsets(active.problem, active.beta, active.errors)
+        self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
         if self.is_exact:
             scale = self.drift.scale[active.members]
             floor = float(rounding.gap_rounding(active.problem, scale, active.beta))
@@ -232,12 +235,13 @@ class Track:
             outside, is_exact=self.is_exact
         )
 
-    def _check(self, *, is_last: bool) -> Course[Solution]:
+    def _check(self) -> Course[Solution]:
         """Recompute in float64 every error that could decide the verdict, and give it.
 
         If the problem is still open it goes on with those variables active.
         """
         active, problem, tol = self.active, self.problem, self.settings.tol
+        self._checks += 1
         beta, errors = active.beta, active.errors  # all are active after a review
         floor = rounding.gap_rounding(problem, self.drift.scale, beta)
         is_known = np.zeros(len(beta), bool)
@@ -263,7 +267,8 @@ class Track:
             self.drift.recomputed(fresh, exact - errors[fresh])
             errors[fresh], is_known[fresh] = exact, True
         self._measure()
-        if self.status == Status.RUNNING and (is_last or (self.is_exact and self.gap <= 4 * floor)):
+        is_at_floor = self.is_exact and self.gap <= 4 * floor
+        if self.status == Status.RUNNING and (is_at_floor or self._checks == _CHECKS):
             self.status = Status.ROUNDING
         solution = conclude(
             problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=self.status
