@@ -122,7 +122,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     solver("-e", "--tol", type=float, help="the KKT gap at which to stop (default: 0.001)")
     solver("-m", "--cache-size", type=float, metavar="MB", help="memory for kernel values")
     solver("--shrinking", type=_SWITCH, metavar="0|1", help="also -h 0 and -h 1 (default: 1)")
-    solver("--solver", choices=("auto", "block", "pairwise"))
+    solver("--solver", choices=("auto", "block", "device", "pairwise"))
     solver("--selection", choices=("second_order", "max_violating", "platt", "random"))
     solver("--max-iter", type=int, metavar="STEPS", help="limit on each problem's pair steps")
     solver("--max-time", type=float, metavar="SECONDS", help="limit on the solver's time")

@@ -4,47 +4,35 @@ import gc
 import importlib
 import io
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn
 
+from jaxsmo.cli import cache
 from jaxsmo.cli.arguments import parse
 
-# The shell's conventions for a process ended by Ctrl-C, and by a reader that has gone away.
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+# The shell's conventions for a process ended by a signal, and by a reader that has gone away.
+_SIGNALLED, _PIPE_CLOSED = 128, 141
+# XLA's status code for a device whose memory is full.
+_DEVICE_IS_FULL = "RESOURCE_EXHAUSTED"
 
 
-def cache_folder() -> Path:
-    """Return where compiled programs are kept: in the user's own cache folder."""
-    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-    usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-    chosen = Path(os.environ.get(variable, ""))
-    return (chosen if chosen.is_absolute() else usual) / "jaxsmo"
+class _Terminated(KeyboardInterrupt):
+    """Unwinds as Ctrl-C does, which saves the checkpoint. Its argument is the signal."""
 
 
-def _keep_compiled_programs() -> None:
-    """Switch JAX's persistent cache on. The user's own settings come first."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        try:
-            folder = cache_folder()
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except (OSError, RuntimeError):  # no home to write in: every run compiles
-            return
-        if not os.access(folder, os.W_OK):
-            return
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-    # Our programs each compile in less than the second below which JAX would not keep them.
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES", "-1")
+def _terminate(number: int, _: object) -> NoReturn:
+    signal.signal(number, signal.SIG_DFL)  # A second signal does not wait for the first.
+    raise _Terminated(number)
 
 
 def _import_command(name: str) -> Any:
     if "jax" in sys.modules:  # called from a program, whose settings are its own
         return importlib.import_module(f"jaxsmo.cli.{name}")
-    _keep_compiled_programs()
+    cache.switch_on()
     # Recording where each operation was written takes a fifth of the time to load a program.
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     for stream in (sys.stdout, sys.stderr):
@@ -64,7 +52,8 @@ def _say(kind: str, message: object) -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    _say("warning", message)
+    if not cache.heal(str(message)):
+        _say("warning", message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,11 +63,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _import_command(options.command)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
+            cache.hear_every_complaint()
             command.run(options)
         sys.stdout.flush()
-    except KeyboardInterrupt:
-        _say("error", "interrupted")
-        return _INTERRUPTED
+    except KeyboardInterrupt as stop:
+        with suppress(OSError):  # After a hang-up there is no terminal to write to.
+            _say("error", "interrupted")
+        return _SIGNALLED + int(stop.args[0] if isinstance(stop, _Terminated) else signal.SIGINT)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit
         return _PIPE_CLOSED
@@ -86,8 +77,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
     except MemoryError as error:
         _say("error", f"out of memory. {error}")
-    except ValueError as error:
-        _say("error", error)
+    except (ValueError, RuntimeError) as error:
+        if _DEVICE_IS_FULL in str(error):
+            detail = str(error).partition(_DEVICE_IS_FULL)[2].strip(": \n").partition("\n")[0]
+            remedy = "Free some of it, or give --device cpu or, to train, a smaller --cache-size"
+            _say("error", f"the device is out of memory. {remedy}. ({detail})")
+        elif isinstance(error, ValueError):
+            _say("error", error)
+        else:
+            raise
     else:
         return 0
     return 1
@@ -95,7 +93,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_process() -> NoReturn:
     """Be the whole process. Every file is closed by then, so the libraries are not torn down."""
+    for name in ("SIGTERM", "SIGHUP"):
+        # A signal that is ignored, as under nohup, stays so.
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _terminate)
     status = main()
+    cache.trim()
     with suppress(OSError):
         sys.stdout.flush()  # what a failed command had printed
     os._exit(status)

@@ -3,7 +3,7 @@
 import os
 
 from jaxsmo.files.model import format_of
-from jaxsmo.writing import check_writable
+from jaxsmo.writing import check_writable, is_stream
 
 
 def check_output(path: str, *others: str | None) -> None:
@@ -16,14 +16,14 @@ def check_output(path: str, *others: str | None) -> None:
         if (
             os.path.samefile(path, other)
             if are_present
-            else os.path.abspath(path) == os.path.abspath(other)
+            else os.path.realpath(path) == os.path.realpath(other)
         ):
             raise ValueError(f"{path} is given twice, and would be overwritten. Name another file.")
 
 
 def holds(path: str) -> str | None:
     """Return "model" or "other" for a file with something in it."""
-    if not os.path.isfile(path) or not os.path.getsize(path):
+    if is_stream(path) or not os.path.exists(path) or not os.path.getsize(path):
         return None
     with open(path, "rb") as stream:
         return "model" if format_of(stream.read(64)) else "other"

@@ -17,6 +17,8 @@ from jaxsmo.writing import atomic
 
 # A spreadsheet runs a cell that starts so, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+]?[0-9.]+(e[-+]?[0-9]+)?$)(\s*[-+=@＝＋－＠].|[\t\r])", re.DOTALL)
+# Where such a cell would start, if a spreadsheet split a text at any of the usual separators.
+_INNER_FORMULA = re.compile(r'(?<=[,;|\t\r\n])(?=[\s"]*[-+=@＝＋－＠])')
 # Scores that are held, as numbers and as text, at a time.
 _VALUES_AT_ONCE = 1 << 20
 
@@ -27,7 +29,12 @@ def cell(value: Any) -> str:
     """Write a label as a CSV field that a spreadsheet shows and does not run."""
     text = words.plain(value)
     text = f"'{text}" if _FORMULA.match(text) else text
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;"\t\r\n]', text) else text
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;|"\t\r\n]', text) else text
+
+
+def _title(text: str) -> str:
+    """Write a field of the header, whose quotes count only if commas are the separator."""
+    return cell(_INNER_FORMULA.sub("'", text))
 
 
 def _header(svm: Any, results: Results) -> list[str]:
@@ -55,7 +62,7 @@ def _text(svm: Any, results: Results, *, is_first: bool) -> str:
             distinct, codes = np.unique(column, return_inverse=True)
             write = words.plain if column.dtype.kind in "iuf" else cell
             columns.append(np.array([write(value) for value in distinct.tolist()], object)[codes])
-    header = [map(cell, _header(svm, results))] if is_first and len(results) > 1 else []
+    header = [map(_title, _header(svm, results))] if is_first and len(results) > 1 else []
     return "".join(",".join(row) + "\n" for row in [*header, *zip(*columns, strict=True)])
 
 

@@ -9,9 +9,11 @@ from typing import Any, TextIO
 import numpy as np
 
 from jaxsmo.backend import Backend
+from jaxsmo.writing import descriptor
 
 # A longer list is cut short on the screen; JSON has all of it.
 _LISTED = 12
+_STANDARD_OUTPUT = 1
 _TITLES = {
     "kkt_gap": "KKT gap",
     "seconds": "time",
@@ -55,12 +57,18 @@ def _for_screen(name: str, value: Any) -> str:
 
 
 def show(facts: dict[str, Any], options: Namespace, stream: TextIO | None = None) -> None:
-    """Print the facts as `--json` and `--quiet` ask. Those that are `None` are left out."""
+    """Print the facts as `--json` and `--quiet` ask. Those that are `None` are left out.
+
+    They go to standard error if the command writes a file to standard output.
+    """
     facts = _for_json({name: value for name, value in facts.items() if value is not None})
+    written = (getattr(options, name, None) for name in ("model", "output", "plot"))
+    is_taken = _STANDARD_OUTPUT in map(descriptor, filter(None, written))
     if options.json:
-        print(json.dumps(facts, default=str))
+        print(json.dumps(facts, default=str), file=sys.stderr if is_taken else sys.stdout)
     elif not getattr(options, "quiet", False):
+        stream = sys.stderr if is_taken else stream or sys.stdout
         titles = {name: _TITLES.get(name, name.replace("_", " ")) for name in facts}
         width = max(map(len, titles.values()))
         for name, title in titles.items():
-            print(f"{title:<{width}}  {_for_screen(name, facts[name])}", file=stream or sys.stdout)
+            print(f"{title:<{width}}  {_for_screen(name, facts[name])}", file=stream)

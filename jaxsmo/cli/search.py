@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import FitFailedWarning
+from sklearn.pipeline import Pipeline
 
 import jaxsmo
 from jaxsmo.cli import fitting, info, paths, pictures, report
@@ -49,24 +50,26 @@ def _default_axes(svm: Any, X: Any, target_unit: float) -> Axes:
 
 
 def _explore(
-    job: fitting.Job, X: Any, axes: Axes, growing: list[str], options: Namespace
+    job: fitting.Job, axes: Axes, growing: list[str], options: Namespace
 ) -> tuple[list[dict[str, float]], np.ndarray]:
     """Return the points of the final grid, smallest first, and their mean scores."""
-    svm, folds = clone(job.svm), job.folds(options)
-    if is_classifier(svm):
-        svm.probability = False
+    # Each fold fits its own scaling, so that its held-out rows have no say in it.
+    model, folds = clone(job.model(with_columns=False)), job.folds(options)
+    prefix = "svm__" if isinstance(model, Pipeline) else ""
+    if is_classifier(model):
+        model.set_params(**{f"{prefix}probability": False})
     scores: dict[tuple[float, ...], float] = {}
     for _ in range(_MOST_GROWTHS + 1):
         points = list(itertools.product(*axes.values()))
         if not (new := [point for point in points if point not in scores]):
             break
-        grid = [{name: [value] for name, value in zip(axes, point, strict=True)} for point in new]
+        grid = [{prefix + name: [v] for name, v in zip(axes, p, strict=True)} for p in new]
         verbose = int(fitting.shows_progress(options))
-        search = jaxsmo.GridSearchCV(svm, grid, cv=folds, refit=False, verbose=verbose)
+        search = jaxsmo.GridSearchCV(model, grid, cv=folds, refit=False, verbose=verbose)
         with warnings.catch_warnings():  # points that fail are counted in the report
             warnings.simplefilter("ignore", FitFailedWarning)
             warnings.filterwarnings("ignore", "Some of the test scores")
-            scores |= zip(new, search.fit(X, job.y).cv_results_["mean_test_score"], strict=True)
+            scores |= zip(new, search.fit(job.X, job.y).cv_results_["mean_test_score"], strict=True)
         tried, means = points, np.array([scores[point] for point in points])
         if np.isnan(means).all():
             raise ValueError("No point of the grid could be scored. Are there too few rows a fold?")
@@ -94,7 +97,7 @@ def run(options: Namespace) -> None:
     axes = _default_axes(svm, X, target_unit)
     given = {n: v for n in ("C", "nu", "gamma") if (v := getattr(options, n)) and hasattr(svm, n)}
     growing = [name for name in axes if name not in given and name != "nu"]
-    points, means = _explore(job, X, axes | given, growing, options)
+    points, means = _explore(job, axes | given, growing, options)
     svm.set_params(**points[int(np.nanargmax(means))])
     job.fit_and_save(X, options)
     metric = "accuracy" if is_classifier(svm) else "r2"

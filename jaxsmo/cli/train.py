@@ -7,6 +7,7 @@ from typing import Any
 import jaxsmo
 from jaxsmo.cli import fitting, info, paths, report
 from jaxsmo.cli.quality import Tally
+from jaxsmo.solvers import checkpoint
 
 
 def _cross_validate(job: fitting.Job, options: Namespace) -> dict[str, Any]:
@@ -28,8 +29,8 @@ def run(options: Namespace) -> None:
     start, facts = time.perf_counter(), {"device": report.device_name(options.device)}
     scores = {} if options.folds is None else _cross_validate(job, options)
     if options.model is not None:
-        job.svm.checkpoint = options.checkpoint
-        job.fit_and_save(job.scaled(), options)
+        with checkpoint.kept(options.checkpoint) as job.svm.checkpoint:
+            job.fit_and_save(job.scaled(), options)
         facts |= info.describe(job.model())
     # With -v the score is the result, which svm-train prints under -q too.
     options.quiet &= not scores

@@ -16,8 +16,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxsmo import archive
 from jaxsmo.arrays import is_sparse
-from jaxsmo.files import archive, dialect, libsvm_text, roles, steps, table, words
+from jaxsmo.files import dialect, libsvm_text, roles, steps, table, words
 from jaxsmo.files.model import format_of
 from jaxsmo.files.reading import Layout, Lines, Piece, Reading
 from jaxsmo.writing import FilePath
@@ -84,7 +85,7 @@ def _opened(path: FilePath, reading: Reading) -> Iterator[tuple[str, Any]]:
             reason = f"it is not {reading.encoding or 'UTF-8'} text. Save it so, or give --encoding"
         except ValueError as error:
             reason = str(error).rstrip(".")
-        except (*archive.DAMAGE, OSError) as error:
+        except archive.DAMAGE as error:
             reason = f"it is truncated or damaged ({error})"
     raise ValueError(f"{os.fspath(path)}: {reason}.")
 

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from sklearn.pipeline import Pipeline
 
-from jaxsmo import __version__
-from jaxsmo.files import archive, libsvm_model, state, values
+from jaxsmo import __version__, archive
+from jaxsmo.files import libsvm_model, state, values
 from jaxsmo.writing import FilePath, atomic
 
 FORMAT, VERSION = "jaxsmo model", 1
@@ -129,7 +129,7 @@ def load(path: FilePath) -> Any:
             return _read_own(stream, size) if kind == "jaxsmo" else libsvm_model.read(stream)
         except ValueError as error:
             reason = str(error).rstrip(".")
-        except (*archive.DAMAGE, OSError) as error:
+        except archive.DAMAGE as error:
             reason = f"it is truncated or damaged ({error})"
         except (TypeError, LookupError, AttributeError, OverflowError) as error:
             reason = f"it is damaged, or from a newer jaxsmo ({type(error).__name__}: {error})"

@@ -9,14 +9,19 @@ import os
 import threading
 import time
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import numpy as np
 
+from jaxsmo import archive
 from jaxsmo.arrays import Floats
 from jaxsmo.qp.problem import DualProblem, make_feasible
 from jaxsmo.writing import FilePath, atomic, check_writable
 
 _FORMAT, _VERSION = "jaxsmo checkpoint", 1
+_MEMBERS = ("format", "version", "digest", "problem", "variable", "value")
 
 
 def _digest(problems: list[DualProblem]) -> str:
@@ -25,6 +30,34 @@ def _digest(problems: list[DualProblem]) -> str:
         for field in (problem.target, problem.lower, problem.upper, problem.sample):
             digest.update(field.astype("<f8").tobytes())
     return digest.hexdigest()
+
+
+def _delete(path: FilePath) -> None:
+    with suppress(FileNotFoundError):
+        os.remove(os.path.realpath(path))
+
+
+@dataclass
+class _KeptPath:
+    """A path whose file outlives the fit, which only notes here that it is done."""
+
+    path: FilePath
+    is_done: bool = False
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+@contextmanager
+def kept(path: FilePath | None) -> Iterator[FilePath | None]:
+    """Yield a `checkpoint` for a fit whose result is safe only at the end of the block.
+
+    The file goes there, if the fit was done and nothing has failed since.
+    """
+    held = None if path is None else _KeptPath(path)
+    yield held
+    if held is not None and held.is_done:
+        _delete(held)
 
 
 class Checkpoint:
@@ -41,12 +74,14 @@ class Checkpoint:
         if not os.path.exists(self._path):
             return problems
         name = f"checkpoint {os.fspath(self._path)!r}"
-        try:
-            with open(self._path, "rb") as stream, np.lib.npyio.NpzFile(stream) as stored:
-                kind, version, digest = (stored[k].item() for k in ("format", "version", "digest"))
-                owners, variables, values = (stored[k] for k in ("problem", "variable", "value"))
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
-            raise ValueError(f"{name} exists, and is not a whole jaxsmo checkpoint.") from error
+        with open(self._path, "rb") as stream:
+            try:
+                with zipfile.ZipFile(stream) as bundle:
+                    stored = [archive.read_array(bundle, f"{key}.npy") for key in _MEMBERS]
+                kind, version, digest = (scalar.item() for scalar in stored[:3])
+            except (*archive.DAMAGE, KeyError, ValueError) as error:
+                raise ValueError(f"{name} exists, and is not a whole jaxsmo checkpoint.") from error
+        owners, variables, values = stored[3:]
         if (kind, version) != (_FORMAT, _VERSION):
             raise ValueError(f"{name} is of another kind, or from a newer jaxsmo.")
         if digest != self._digest:
@@ -89,6 +124,10 @@ class Checkpoint:
         with self._lock:
             if not is_done:
                 self._write()
-            elif os.path.exists(self._path):
-                os.remove(self._path)
+            elif isinstance(self._path, _KeptPath):
+                self._path.is_done = True
+                with suppress(OSError):  # The model may still fit on its own disk.
+                    self._write()
+            else:
+                _delete(self._path)
             self._due = np.inf

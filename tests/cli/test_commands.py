@@ -10,7 +10,7 @@ from libsvm import svmutil
 from scipy import sparse
 from sklearn import metrics, svm
 from sklearn.datasets import dump_svmlight_file
-from sklearn.model_selection import StratifiedKFold, cross_val_predict, cross_val_score
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
@@ -226,16 +226,26 @@ def test_cross_validation_needs_no_model(run):
 
 def test_search_saves_the_best_point(run):
     facts = run("search classes model -v 3 -c 0.01,2^1 -g 0.5,64 --plot map.png --json").facts
-    scaled = MinMaxScaler((-1, 1)).fit_transform(X)
+    scaler = MinMaxScaler((-1, 1))
+    scaled = scaler.fit_transform(X)
     for point in facts["grid"]:
-        reference = svm.SVC(C=point["C"], gamma=point["gamma"])
-        assert point["accuracy"] == pytest.approx(
-            cross_val_score(reference, scaled, Y, cv=FOLDS).mean()
-        )
+        reference = make_pipeline(scaler, svm.SVC(C=point["C"], gamma=point["gamma"]))
+        assert point["accuracy"] == pytest.approx(cross_val_score(reference, X, Y, cv=FOLDS).mean())
     assert (len(facts["grid"]), facts["C"], facts["gamma"]) == (4, 2, 0.5)
     expected = svm.SVC(C=2, gamma=0.5).fit(scaled, Y).predict(scaled)
     np.testing.assert_array_equal(jaxsmo.load("model").predict(X), expected)
     assert Path("map.png").read_bytes().startswith(PNG)
+
+
+def test_search_scales_within_each_fold(run):
+    rows = np.r_[[[300.0, 0, 0]], X[1:]]
+    dump_svmlight_file(rows, TARGET, "outlier", zero_based=False)
+    facts = run("search -s 3 -v 3 -c 1 -g 1 -p 0.1 -e 1e-6 outlier model --json").facts
+    scaler, model = MinMaxScaler((-1, 1)), svm.SVR(gamma=1, tol=1e-6)
+    folds = KFold(3, shuffle=True, random_state=0)
+    honest = cross_val_score(make_pipeline(scaler, model), rows, TARGET, cv=folds).mean()
+    leaked = cross_val_score(model, scaler.fit_transform(rows), TARGET, cv=folds).mean()
+    assert facts["cv_r2"] == pytest.approx(honest, abs=1e-4) != leaked
 
 
 def test_search_does_not_depend_on_the_targets_units(run):

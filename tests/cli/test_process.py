@@ -1,6 +1,7 @@
 """What shows only in a process of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -34,11 +35,61 @@ def test_help_imports_no_library(start):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="reads /dev/stdin")
-def test_a_second_run_compiles_nothing(start, tmp_path):
-    programs = []
-    for _ in range(2):
+def test_a_bad_cache_entry_is_replaced_and_the_next_run_compiles_nothing(start, tmp_path):
+    def train():
         result = start("-m", "jaxsmo", "train", "/dev/stdin", "model", input="1 1:1\n0 1:-1\n")
         assert (result.returncode, result.stderr) == (0, "")
         cached = (tmp_path / "cache" / "jaxsmo").glob("*-cache")
-        programs.append({path.name: path.stat().st_mtime_ns for path in cached})
-    assert programs[0] and programs[0] == programs[1]
+        return {path: path.stat().st_mtime_ns for path in cached}
+
+    largest = max(train(), key=os.path.getsize)
+    os.truncate(largest, 100)
+    programs = train()
+    assert os.path.getsize(largest) > 100
+    assert train() == programs
+
+
+# Without O_TMPFILE the draft has a name from the start, as on systems other than Linux.
+TERMINATED = """
+import os, signal, sys
+from jaxsmo.cli import main
+from jaxsmo.writing import atomic
+
+class command:
+    def run(options):
+        with atomic("out") as stream:
+            stream.write(b"half")
+            assert len(os.listdir()) == 2
+            signal.raise_signal(getattr(signal, options.model))
+
+vars(os).pop("O_TMPFILE", None)
+main._import_command = lambda name: command
+main.run_process()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_terminated_command_leaves_nothing(name, start, tmp_path):
+    (tmp_path / "out").write_text("old")
+    default = f"import signal; signal.signal(signal.{name}, signal.SIG_DFL)"
+    assert start("-c", default + TERMINATED, "info", name).returncode == 128 + signal.Signals[name]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+KILLED = """
+import signal
+from jaxsmo.writing import atomic
+
+with atomic("out"):
+    signal.raise_signal(signal.SIGKILL)
+"""
+
+
+def test_a_killed_program_leaves_nothing(start, tmp_path):
+    try:
+        os.close(os.open(tmp_path, os.O_WRONLY | os.O_TMPFILE))
+    except (AttributeError, OSError):
+        pytest.skip("needs files without names")
+    assert start("-c", KILLED).returncode == -signal.SIGKILL
+    assert not os.listdir(tmp_path)

@@ -17,8 +17,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
 import jaxsmo
-from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM, kernels, rules
-from jaxsmo.files import archive
+from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM, archive, kernels, rules
 
 generator = np.random.default_rng(0)
 X = generator.normal(size=(60, 3))
@@ -205,6 +204,14 @@ def test_a_bad_file_is_refused_by_name(reason, content, tmp_path):
     (tmp_path / "bad.model").write_bytes(REFUSALS[reason](content))
     with pytest.raises(ValueError, match=rf"bad\.model: .*{reason}"):
         jaxsmo.load(tmp_path / "bad.model")
+
+
+@pytest.mark.parametrize("header", [b"(3,(, }", b"(3,), {", b"{[]:1}}", b"(3,), \0", b"'''3,)}"])
+def test_a_damaged_array_header_is_refused_by_name(header, content, tmp_path):
+    member = npy(np.ones(3)).replace(b"(3,), }", header)
+    (tmp_path / "bad").write_bytes(altered(content, fitted={"intercept_": NEW}, member=member))
+    with pytest.raises(ValueError, match=r"bad: .*header of new\.npy"):
+        jaxsmo.load(tmp_path / "bad")
 
 
 def test_a_file_too_large_for_the_memory_is_refused(content, tmp_path, monkeypatch):

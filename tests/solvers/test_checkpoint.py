@@ -70,3 +70,12 @@ def test_other_files_are_refused_and_kept(tmp_path):
         assert path.read_bytes() == content
     with pytest.raises(FileNotFoundError):
         SVC(checkpoint=tmp_path / "missing" / "fit").fit(X[:50], signal[:50] > 0)
+
+
+@pytest.mark.parametrize("shape", [b"(900,(", b"(100,)"])
+def test_a_damaged_array_header_is_refused(shape, tmp_path):
+    path, problems = tmp_path / "fit", [c_svc(np.tile([-1.0, 1.0], 450), np.ones(900))]
+    Checkpoint(path, 0, problems).note(0, np.tile([-0.5, 0.5], 450))
+    path.write_bytes(path.read_bytes().replace(b"(900,)", shape))
+    with pytest.raises(ValueError, match="not a whole"):
+        Checkpoint(path, 0, problems).resume(problems)
