@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -45,9 +46,10 @@ def _one_of(numbered: Sequence[str], *others: str) -> dict[str, Any]:
 
 def _at_least(low: int) -> Callable[[str], Any]:
     def convert(text: str) -> int:
-        if int(text) < low:
+        whole = int(re.sub(r"\.0*$", "", text))  # Scripts for svm-train write 3.0 too.
+        if whole < low:
             raise ValueError
-        return int(text)
+        return whole
 
     return _typed(convert, f"a whole number of at least {low}")
 
@@ -82,6 +84,7 @@ def _add_reading(parser: argparse.ArgumentParser, *, is_training: bool) -> None:
     if is_training:
         repeated: dict[str, Any] = {"metavar": "COLUMN", "action": "append"}
         add("--ignore", **repeated, help="leave a column out; may be repeated")
+        add("--keep", **repeated, help="use a column that looks like an ID as a feature")
         add("--categorical", **repeated, help="read a column as categories, whatever it holds")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
     add("--delimiter", help="one character, 'tab' or 'space' (default: found from the file)")
@@ -135,7 +138,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> Callable[..., Any]:
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?", help="the file to write")
+    parser.add_argument("model", metavar="MODEL", nargs="?", help="default: DATA's name + .model")
     add = _add_fitting(parser)
     add("--scale", action="store_true", help="scale the columns, and keep that in the model")
     add("-c", "-C", "--cost", "--C", dest="C", type=float, help="the cost of errors (default: 1)")
@@ -217,8 +220,8 @@ def _from_svm_train(words: Sequence[str]) -> list[str]:
     rest, respelled = list(words), []
     while rest and rest[0] != "--":
         word = rest.pop(0)
-        if rest and re.fullmatch("-w.+", word):
-            word = f"--weight={word[2:]}={rest.pop(0)}"
+        if rest and word.startswith("-w"):
+            word = f"--weight={word[2:] or 0}={rest.pop(0)}"
         elif word == "-h" and rest[:1] in (["0"], ["1"]):
             word = f"--shrinking={rest.pop(0)}"
         elif rest and word in ("-r", "--coef0", "--weight"):
@@ -236,5 +239,5 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     # Options may stand between the file names, which argparse cannot combine with "--".
     options = command.parse_args(rest) if "--" in rest else command.parse_intermixed_args(rest)
     if options.command == "train" and options.model is None and options.folds is None:
-        command.error("MODEL is required, unless -v asks for cross-validation")
+        options.model = f"{os.path.basename(options.data)}.model"  # svm-train writes it here too.
     return options

@@ -21,7 +21,7 @@ def run(options: Namespace) -> None:
     model = load(options.model)
     front, svm = steps.split(model)
     scalers = [step for step in front if not isinstance(step, steps.Columns)]
-    if roles.expectations(model)[1]:
+    if roles.expectations(model).categories:
         raise ValueError("This model cannot be a LIBSVM model: LIBSVM takes no text columns.")
     ranges = []
     with atomic(options.output) as stream:

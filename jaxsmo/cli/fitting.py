@@ -14,9 +14,10 @@ from sklearn.pipeline import Pipeline
 
 from jaxsmo.cli import inputs, paths, report
 from jaxsmo.cli.arguments import TYPES
+from jaxsmo.cli.quality import class_places
 from jaxsmo.estimators import svm as estimators
 from jaxsmo.estimators.inputs import check_parameters
-from jaxsmo.files import cells, data, words
+from jaxsmo.files import data, identifiers, libsvm_model, widths, words
 from jaxsmo.files.model import save
 from jaxsmo.files.reading import Layout
 from jaxsmo.files.steps import Columns, Scaler
@@ -41,8 +42,6 @@ def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
         raise ValueError("--weight and --balanced contradict each other.")
     if options.weight or options.balanced:
         given["class_weight"] = "balanced"  # until the labels are known
-    if options.probability and "probability" not in known:
-        raise ValueError(f"Probabilities are for classifiers, and not for {options.type}.")
     for name, value in given.items():
         if name in known and name not in but:
             svm.set_params(**{name: value})
@@ -55,32 +54,36 @@ def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
     return svm
 
 
-def _as_classes(y: np.ndarray, path: str) -> np.ndarray:
-    if (y == y.flat[0]).all():
+def _as_classes(y: np.ndarray, path: str, *, may_be_one: bool) -> np.ndarray:
+    if (y == y.flat[0]).all() and not may_be_one:
         raise ValueError(
             f"{path}: every row has the label {words.listed([y.flat[0]])}. If another column holds "
             "the label, name it with --label; for rows of one kind, give --type one-class."
         )
-    if y.dtype.kind != "f":
-        return y
-    if (y % 1).any():
-        raise ValueError(
-            f"{path}: labels such as {words.plain(y[y % 1 != 0][0])} are not classes. For "
-            "regression, give --type epsilon-svr; to name another column, --label."
-        )
-    return y.astype(np.int64) if np.abs(y).max() < 2**63 else y
+    remedy = "For regression, give --type epsilon-svr; to name another column, --label."
+    if y.dtype.kind == "f" and (y % 1).any():
+        example = words.plain(y[y % 1 != 0][0])
+        raise ValueError(f"{path}: labels such as {example} are not classes. {remedy}")
+    if y.ndim == 1 and len(y) >= identifiers.FEWEST_ROWS and identifiers.hardly_repeats(y):
+        counts = f"{len(np.unique(y)):,} classes in {len(y):,} rows"
+        raise ValueError(f"{path}: the labels make {counts}, as IDs would. {remedy}")
+    return y.astype(np.int64) if y.dtype.kind == "f" and np.abs(y).max() < 2**63 else y
 
 
 def _class_weight(weights: list[tuple[str, float]], y: np.ndarray) -> dict[Any, float]:
-    classes, found = np.unique(y).tolist(), {}
+    """As in svm-train, weights for one label multiply, and one for an absent label only warns."""
+    classes, found = np.unique(y), dict[Any, float]()
+    # scikit-learn looks up the weight of a class "007" under 7.
+    if codes := [c for c in classes.tolist() if isinstance(c, str) and c.lstrip("+-").isdecimal()]:
+        raise ValueError(f"--weight cannot name classes of digits in text: {words.listed(codes)}.")
     for label, weight in weights:
-        spellings = [label, cells.number(label, ".")]  # +1 and 1.0 are the label 1
-        places = [place for place in words.find(spellings, classes) if place >= 0]
-        if not places:
-            raise ValueError(
-                f"--weight: no row has the label {label!r}, only {words.listed(classes)}."
-            )
-        found[classes[places[0]]] = weight
+        if (place := class_places([label], classes)[0]) < 0:
+            known = words.listed(classes)
+            message = f"no row has the label {label!r}, only {known}, so its weight is ignored"
+            warnings.warn(message, stacklevel=1)
+        else:
+            key = classes.tolist()[place]
+            found[key] = found.get(key, 1.0) * weight
     return found
 
 
@@ -94,6 +97,8 @@ class Job:
     layout: Layout
     columns: Columns | None
     scaler: Scaler | None
+    # For a precomputed kernel: each row's own column in the file, and the file's count of columns.
+    kernel_columns: tuple[np.ndarray, int] | None
 
     def scaled(self) -> Any:
         return self.X if self.scaler is None else self.scaler.fit_transform(self.X)
@@ -107,8 +112,14 @@ class Job:
     def folds(self, options: Namespace) -> list[tuple[np.ndarray, np.ndarray]]:
         """Deal the rows into shuffled folds, with the classes spread evenly where they can be."""
         count, splitter = self.X.shape[0], KFold
+        if count < 2:
+            raise ValueError(f"{options.data} has one row, and cross-validation needs more.")
         if options.folds > count:
-            raise ValueError(f"--folds {options.folds} is more than the {count} rows.")
+            message = (
+                f"--folds {options.folds} is more than the {count} rows, so each row is a fold"
+            )
+            warnings.warn(message, stacklevel=1)
+            options.folds = count
         has_classes = is_classifier(self.svm) and self.y.ndim == 1
         if has_classes and np.unique(self.y, return_counts=True)[1].max() >= options.folds:
             splitter = StratifiedKFold
@@ -117,7 +128,15 @@ class Job:
 
     def fit_and_save(self, X: Any, options: Namespace) -> None:
         """Train on the scaled rows, and write MODEL."""
-        self.svm.set_params(verbose=shows_progress(options)).fit(X, self.y)
+        if is_classifier(self.svm) and (self.y == self.y.flat[0]).all():
+            label = int(self.y[0])
+            message = f"every row has the label {label}, so the model predicts nothing else"
+            warnings.warn(f"{message}. To find outliers, give --type one-class", stacklevel=1)
+            self.svm, self.scaler = libsvm_model.constant(self.svm, label), None
+        else:
+            self.svm.set_params(verbose=shows_progress(options)).fit(X, self.y)
+        if self.kernel_columns is not None and self.svm.kernel == "precomputed":
+            widths.renumber_kernel_columns(self.svm, *self.kernel_columns)
         self.svm.set_params(verbose=False).file_layout_ = self.layout
         save(self.model(), options.model)
 
@@ -135,12 +154,12 @@ def prepare(options: Namespace, svm: Any) -> Job:
     if y is None and (is_classifier(svm) or is_regressor(svm)):
         raise ValueError(f"{options.data} has no labels, and {options.type} needs them.")
     if is_classifier(svm):
-        y = _as_classes(np.asarray(y), options.data)
+        # svm-train makes a model of one class, which scripts that train on subsets rely on.
+        may_be_one = "index_base" in layout and options.folds is None
+        y = _as_classes(np.asarray(y), options.data, may_be_one=may_be_one)
         if options.weight:
-            svm.class_weight = _class_weight(options.weight, y)
-    elif not is_regressor(svm) and layout.get("label") is not None and options.label is None:
-        message = "the last column is taken for a label; if it is a feature, give --no-label"
-        warnings.warn(message, stacklevel=1)
-    columns = Columns().fit(X) if isinstance(X, pd.DataFrame) else None
+            svm.class_weight = _class_weight(options.weight, y) or None
+    columns = Columns(layout.pop("other_names", ())).fit(X) if isinstance(X, pd.DataFrame) else None
     X = X if columns is None else columns.transform(X)
-    return Job(svm, X, y, layout, columns, Scaler(options.scaler or "range") if is_scaled else None)
+    scaler = Scaler(options.scaler or "range") if is_scaled else None
+    return Job(svm, X, y, layout, columns, scaler, layout.pop("kernel_columns", None))

@@ -23,7 +23,7 @@ def _kernel(svm: Any) -> dict[str, Any]:
 def describe(model: Any) -> dict[str, Any]:
     """Return what a model is and how its fit ended. What its file does not record is `None`."""
     front, svm = steps.split(model)
-    names, categories, width = roles.expectations(model)
+    names, _, categories, width, *_ = roles.expectations(model)
     kind = next(name for name, kind in TYPES.items() if kind == type(svm).__name__)
     facts = {"type": kind, **_kernel(svm)}
     is_recorded = hasattr(svm, "shape_fit_")  # svm-train's files keep only what predicts
@@ -54,6 +54,6 @@ def describe(model: Any) -> dict[str, Any]:
 def run(options: Namespace) -> None:
     model = load(options.model)
     layout = getattr(steps.split(model)[1], "file_layout_", {})
-    names = roles.expectations(model)[0]
+    names = roles.expectations(model).names
     extras = {"column_names": names or None, "index_base": layout.get("index_base")}
     report.show(describe(model) | extras, options)

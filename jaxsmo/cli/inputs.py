@@ -20,8 +20,10 @@ def reading(options: Namespace, svm: Any) -> Reading:
     given = {name: value for name, value in vars(options).items() if name in names}
     if is_regressor(svm):
         given["labels_are"] = "numbers"
-    elif is_classifier(svm) and hasattr(svm, "classes_"):
-        given["labels_are"] = "numbers" if svm.classes_.dtype.kind in "iuf" else "text"
+    elif not is_classifier(svm):
+        given["labels_are"] = "unused"
+    elif hasattr(svm, "classes_") and svm.classes_.dtype.kind not in "iuf":
+        given["labels_are"] = "text"
     return Reading(**given, is_kernel_matrix=svm.kernel == "precomputed")
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from jaxsmo.files.model import format_of
+from jaxsmo.files.model import SIGNATURE_BYTES, format_of
 from jaxsmo.writing import check_writable, is_stream
 
 
@@ -26,7 +26,7 @@ def holds(path: str) -> str | None:
     if is_stream(path) or not os.path.exists(path) or not os.path.getsize(path):
         return None
     with open(path, "rb") as stream:
-        return "model" if format_of(stream.read(64)) else "other"
+        return "model" if format_of(stream.read(SIGNATURE_BYTES)) else "other"
 
 
 def check_model_output(path: str, source: str, *, force: bool) -> None:

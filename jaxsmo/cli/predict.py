@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -88,6 +89,9 @@ def run(options: Namespace) -> None:
     model, svm = inputs.model_to_use(options)
     if options.scores and not hasattr(svm, "decision_function"):
         raise ValueError("A regression's predictions are its scores. Leave out --scores.")
+    if options.probabilities and not is_classifier(svm):  # Scripts for svm-predict pass -b 1.
+        warnings.warn("only a classifier has probabilities, so none are written", stacklevel=1)
+        options.probabilities = False
     if options.probabilities and not (hasattr(svm, "predict_proba") and svm.probA_.size):
         raise ValueError(f"{options.model} has no probabilities. Train a classifier with -b 1.")
     tally, extras = Tally(svm), dict[str, list[Any]]()

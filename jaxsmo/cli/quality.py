@@ -1,7 +1,9 @@
 """How good predictions are, summed up piece by piece."""
 
 import math
+import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,22 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier, is_regressor
 
-from jaxsmo.files import words
+from jaxsmo.arrays import Indices
+from jaxsmo.files import cells, words
+
+
+def class_places(labels: Iterable[Any], classes: np.ndarray) -> Indices:
+    """Return the place in `classes` of each label as a user typed it, or −1."""
+    texts = words.as_texts(labels)
+    if classes.dtype.kind in "iuf":  # Among numbers, 007 can only be 7.
+        values = [cells.class_label(re.sub(r"^([-+]?)0+(?=\d)", r"\1", text)) for text in texts]
+    else:
+        values = [cells.class_label(text) for text in texts]
+    # A table's labels are text, in which a model's True may be written as 1.
+    spellings = [*classes, *classes.astype(int)] if classes.dtype == bool else list(classes)
+    as_typed, by_value = words.find(texts, spellings), words.find(values, spellings)
+    places = np.where(as_typed >= 0, as_typed, by_value)
+    return np.where(places >= 0, places % len(classes), -1)
 
 
 def as_known(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -17,10 +34,8 @@ def as_known(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     if y.ndim > 1 or (y.dtype.kind in "biuf" and classes.dtype.kind in "biuf"):
         return y
     codes, distinct = pd.factorize(y.astype(str) if y.dtype.kind == "S" else y)
-    # A table's labels are text, in which a model's True may be written as 1.
-    spellings = [*classes, *classes.astype(int)] if classes.dtype == bool else list(classes)
-    found = zip(distinct, words.find(distinct, spellings), strict=True)
-    known = [label if place < 0 else classes[place % len(classes)] for label, place in found]
+    found = zip(distinct, class_places(distinct, classes), strict=True)
+    known = [label if place < 0 else classes[place] for label, place in found]
     return np.asarray(np.array(known, object)[codes])
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,10 @@ _GROUPED = {
 }
 # 1,234 and 1.234 are a little over one in some countries, and over a thousand in others.
 _TWO_READINGS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# A label that its value does not spell: 007, or 12E3.
+_CODE = re.compile(r"[-+]?0\d+|\d+[eE]\d+")
+# Marks round a number that no reader takes off. They must not make a category of it.
+_STRAY_QUOTES = "'\"‘’“”„`"
 _SIGNS = str.maketrans("−－＋．，", "--+.,")
 
 
@@ -36,7 +41,7 @@ def is_missing(cell: str) -> bool:
 
 
 def is_number_like(cell: str) -> bool:
-    return bool(_NUMBER_LIKE.fullmatch(_plainly(cell)))
+    return bool(_NUMBER_LIKE.fullmatch(_plainly(cell).strip(_STRAY_QUOTES)))
 
 
 def holds_numbers(column: Iterable[str]) -> bool:
@@ -48,24 +53,49 @@ def holds_numbers(column: Iterable[str]) -> bool:
     return bool(sum(votes) > 0)
 
 
-def number(cell: str, decimal: str) -> float:
-    """Return the cell's value, or NaN."""
+def _as_python(cell: str, decimal: str) -> str:
+    """Respell a number as Python writes it. A cell with a mark out of place gives no number."""
     text, other = _plainly(cell), "," if decimal == "." else "."
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[{other}'\s]", "", text)
+    # Python would skip an underscore, and read the code 1_2 as twelve.
+    return "" if other in text or "_" in text else text.replace(decimal, ".")
+
+
+def number(cell: str, decimal: str) -> float:
+    """Return the cell's value, or NaN."""
     try:
-        return math.nan if other in text else float(text.replace(decimal, "."))
+        return float(_as_python(cell, decimal))
     except ValueError:
         return math.nan
 
 
+def plain_numbers(column: np.ndarray) -> Floats | None:
+    """Return the values of (n,) cells quickly, if all of them are plain numbers."""
+    with suppress(ValueError):
+        return None if "_" in "".join(column) else column.astype(np.float64)
+    return None
+
+
 def numbers(column: np.ndarray, decimal: str) -> Floats:
     """Return `number` of each of (n,) cells."""
-    if decimal == ".":
-        with suppress(ValueError):
-            return column.astype(np.float64)
+    if decimal == "." and (values := plain_numbers(column)) is not None:
+        return values
     codes, distinct = pd.factorize(column)
     return np.asarray(np.take([number(cell, decimal) for cell in distinct], codes))
+
+
+def class_label(cell: str, decimal: str = ".") -> int | float | str:
+    """Return the class that a cell names: its value, or its text if that says more.
+
+    So 1, +1 and 1.0 are one class, and 007 and 7 are two.
+    """
+    if not math.isfinite(value := number(cell, decimal)) or _CODE.fullmatch(_plainly(cell)):
+        return cell
+    if value % 1:
+        return value
+    whole = int(Decimal(_as_python(cell, decimal)).to_integral_value())
+    return whole if abs(whole) < 2**63 else cell
 
 
 def has_two_readings(cell: str) -> bool:

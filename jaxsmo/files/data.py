@@ -18,16 +18,18 @@ from scipy import sparse
 
 from jaxsmo import archive
 from jaxsmo.arrays import is_sparse
-from jaxsmo.files import dialect, libsvm_text, roles, steps, table, words
-from jaxsmo.files.model import format_of
-from jaxsmo.files.reading import Layout, Lines, Piece, Reading
+from jaxsmo.files import dialect, foreign, libsvm_text, roles, steps, table, words
+from jaxsmo.files.model import SIGNATURE_BYTES, format_of
+from jaxsmo.files.reading import LONGEST_LINE, Expected, Layout, Lines, Piece, Reading
 from jaxsmo.writing import FilePath
 
 # Characters of text, or values of an array, in one piece: enough to keep the device busy.
 PIECE = 1 << 22
-# A longer line is no row, and would be held whole in memory several times over.
-LONGEST_LINE = 1 << 26
-_TABLE_ONLY = ("ignore", "categorical", "delimiter", "decimal")
+_TABLE_ONLY = ("ignore", "keep", "categorical", "delimiter", "decimal")
+_ENCODINGS = (
+    "Save it as UTF-8, or give its --encoding: usually utf-16 for Unicode text from Windows, "
+    "cp1252 for its other Western text, or mac-roman"
+)
 
 
 def _check(part: Lines) -> Lines:
@@ -35,7 +37,7 @@ def _check(part: Lines) -> Lines:
         if len(line) >= LONGEST_LINE:
             raise ValueError(f"line {number} is past the limit of {LONGEST_LINE:,} characters")
         if "\0" in line:
-            raise ValueError(f"line {number} holds a NUL. Save it as UTF-8, or give --encoding")
+            raise ValueError(f"line {number} holds a NUL. {_ENCODINGS}")
     return part
 
 
@@ -43,38 +45,45 @@ def _parts(text: io.TextIOWrapper) -> Iterator[Lines]:
     first = 1
     with text:
         while block := text.read(PIECE):
+            block = block.removeprefix("\ufeff") if first == 1 else block
             lines = io.StringIO(block + text.readline(LONGEST_LINE)).readlines()
             yield _check(Lines(first, lines))
             first += len(lines)
 
 
-def _identify(stream: io.BufferedReader, reading: Reading) -> tuple[str, Any]:
+def _identify(stream: io.BufferedReader, reading: Reading, expected: Expected) -> tuple[str, Any]:
     """Return "npz" and the archive, or "libsvm" or "table" and the text in parts."""
-    start = stream.peek(64)
+    start = stream.peek(SIGNATURE_BYTES)
     if format_of(start):
         raise ValueError("it is a model, and DATA comes before MODEL")
     if start.startswith(archive.ZIP_START):
         return "npz", zipfile.ZipFile(stream)
+    foreign.refuse_binary(start)
     source: BinaryIO | gzip.GzipFile | bz2.BZ2File = stream
     if start.startswith(b"\x1f\x8b"):
         source = gzip.GzipFile(fileobj=stream)
     elif re.match(rb"BZh\d1AY&SY", start):
         source = bz2.BZ2File(stream)
     try:
-        parts = _parts(io.TextIOWrapper(source, reading.encoding or "utf-8-sig"))
+        parts = _parts(io.TextIOWrapper(source, reading.encoding or "utf-8"))
     except LookupError:
         raise ValueError(f"--encoding {reading.encoding} is not a known encoding") from None
     head = next(parts, Lines(1, []))
-    is_libsvm = reading.delimiter is None and libsvm_text.is_libsvm(head.lines[:200])
+    if reading.delimiter is not None:
+        return "table", itertools.chain([head], parts)
+    foreign.refuse_text("".join(head.lines))
+    # Lines with nothing but a label are rows of zeros, unless they could be the model's one column.
+    if_bare = "index_base" in expected.layout and expected.width > 1
+    is_libsvm = libsvm_text.is_libsvm(head.lines, if_bare=if_bare)
     return "libsvm" if is_libsvm else "table", itertools.chain([head], parts)
 
 
 @contextmanager
-def _opened(path: FilePath, reading: Reading) -> Iterator[tuple[str, Any]]:
+def _opened(path: FilePath, reading: Reading, expected: Expected) -> Iterator[tuple[str, Any]]:
     """Yield what `_identify` finds, and put the file's name in front of every complaint."""
     with open(path, "rb") as stream:
         try:
-            kind, content = _identify(stream, reading)
+            kind, content = _identify(stream, reading, expected)
             given = [name for name in _TABLE_ONLY if getattr(reading, name) is not None]
             given += ["label"] * (kind == "libsvm" and reading.label is not None)
             if given and kind != "table":
@@ -82,7 +91,7 @@ def _opened(path: FilePath, reading: Reading) -> Iterator[tuple[str, Any]]:
             yield kind, content
             return
         except UnicodeError:
-            reason = f"it is not {reading.encoding or 'UTF-8'} text. Save it so, or give --encoding"
+            reason = f"it is not {reading.encoding or 'UTF-8'} text. {_ENCODINGS}"
         except ValueError as error:
             reason = str(error).rstrip(".")
         except archive.DAMAGE as error:
@@ -95,7 +104,9 @@ def _read_arrays(bundle: zipfile.ZipFile, reading: Reading) -> Piece:
     rows = reading.array or ("x" if "x" in names and "X" not in names else "X")
     label = reading.label or "y" + rows[1:]
     if not names:
-        raise ValueError("it is a ZIP archive with no arrays. Save a workbook as CSV")
+        raise ValueError(
+            "it is a ZIP archive with no arrays. Unpack it or, if it is a workbook, save it as CSV"
+        )
     for name in (rows, reading.label or rows):
         if name not in names:
             raise ValueError(
@@ -133,21 +144,40 @@ def joined(pieces: list[Piece]) -> Piece:
         X = pd.concat(rows, ignore_index=True)
     else:
         X = np.concatenate(rows)
-    return Piece(X, None if any(y is None for y in labels) else np.concatenate(labels))
+    if any(y is None for y in labels):
+        return Piece(X, None)
+    if len({y.dtype == object for y in labels}) > 1:  # Codes came up in only some of the pieces.
+        labels = tuple(map(words.as_texts, labels))
+    return Piece(X, np.concatenate(labels))
+
+
+def _kernel_matrix(X: Any, y: Any, *, is_numbered: bool) -> tuple[Piece, Layout]:
+    """Return the kernel values between the rows, whose own columns index 0 may give."""
+    count, width = X.shape[0], X.shape[1] - 1
+    numbers = X[:, [0]].toarray()[:, 0] if is_numbered else np.arange(1.0, count + 1)
+    if (
+        (numbers % 1).any()
+        or numbers.min() < 1
+        or numbers.max() > width
+        or (not is_numbered and width != count)
+    ):
+        raise ValueError(
+            f"it has {count:,} rows of {width:,} values. A precomputed kernel must be square, or "
+            "each row must start with its own column's number: 0:1, 0:2, and so on"
+        )
+    columns = numbers.astype(np.intp)
+    layout = {"index_base": 1, "kernel_columns": (columns - 1, width)}
+    return Piece(X[:, columns].toarray(), y), layout
 
 
 def _libsvm_for_training(parts: Iterator[Lines], reading: Reading) -> tuple[Piece, Layout]:
     X, y = joined([Piece(*libsvm_text.parse(part.lines, part.first)) for part in parts])
     base = int(X.indices.min(initial=1))
+    assert y is not None
+    if reading.labels_are == "classes" and np.abs(y).max(initial=0) >= 2**53:
+        raise ValueError("LIBSVM text cannot keep labels of 2^53 or more apart. Use a table")
     if reading.is_kernel_matrix:
-        if not base and (X[:, [0]].toarray()[:, 0] != np.arange(1, X.shape[0] + 1)).any():
-            raise ValueError(
-                "the rows of a precomputed kernel must be in order: 0:1, 0:2, and so on"
-            )
-        if X.shape[1] - 1 != X.shape[0]:
-            size = f"{X.shape[0]:,} rows of {X.shape[1] - 1:,} values"
-            raise ValueError(f"a precomputed kernel must be square, and this has {size}")
-        return Piece(X[:, 1:].toarray(), y), {"index_base": 1}
+        return _kernel_matrix(X, y, is_numbered=not base)
     if reading.index_base is not None:
         if reading.index_base > base:
             raise ValueError("it uses the index 0, against --index-base 1")
@@ -159,14 +189,14 @@ def _libsvm_for_training(parts: Iterator[Lines], reading: Reading) -> tuple[Piec
 
 def read_whole(path: FilePath, reading: Reading) -> tuple[Piece, Layout]:
     """Read a training file, and return with it what a model should keep of its layout."""
-    with _opened(path, reading) as (kind, content):
+    with _opened(path, reading, Expected()) as (kind, content):
         if kind == "npz":
             return _read_arrays(content, reading), {}
         if kind == "libsvm":
             return _libsvm_for_training(content, reading)
         head = next(content)
-        form, plan, pieces = dialect.find(head, reading), None, []
-        for block in table.blocks(itertools.chain([head], content), form, reading.decimal):
+        form, plan, pieces = dialect.find(head, reading, Expected()), None, []
+        for block in table.blocks(head, content, form, reading.decimal):
             plan = plan or roles.for_training(block, reading)
             pieces.append(plan.read(block, reading))
     assert plan is not None and plan.layout is not None
@@ -176,15 +206,13 @@ def read_whole(path: FilePath, reading: Reading) -> tuple[Piece, Layout]:
     return whole, plan.layout
 
 
-def _libsvm_for_model(part: Lines, reading: Reading, model: Any) -> Piece:
+def _libsvm_for_model(part: Lines, reading: Reading, expected: Expected) -> Piece:
     X, y = libsvm_text.parse(part.lines, part.first)
-    svm = steps.split(model)[1]
-    _, categories, width = roles.expectations(model)
-    stored = getattr(svm, "file_layout_", {}).get("index_base")
+    stored = expected.layout.get("index_base")
     base = stored if reading.index_base is None else reading.index_base
-    if categories:
+    if expected.categories:
         raise ValueError("it is LIBSVM text, and the model needs a table with text columns")
-    if svm.kernel == "precomputed":
+    if reading.is_kernel_matrix:
         return Piece(X[:, 1:], y)  # index 0 holds the row's number
     if base == 0 or X.indices.min(initial=1):
         return Piece(libsvm_text.from_base(X, 1 if base is None else base), y)
@@ -195,14 +223,15 @@ def _libsvm_for_model(part: Lines, reading: Reading, model: Any) -> Piece:
         "give --index-base 0",
         stacklevel=2,
     )
-    known = steps.resized(X[:, 1:], max(X.shape[1] - 1, width))
+    known = steps.resized(X[:, 1:], max(X.shape[1] - 1, expected.width))
     return Piece(sparse.hstack([known, X[:, [0]]], format="csr"), y)
 
 
 def read_pieces(path: FilePath, reading: Reading, model: Any) -> Iterator[Piece]:
     """Yield a file's rows as `model` takes them, but that sparse ones may have any width."""
-    names, categories, width = roles.expectations(model)
-    with _opened(path, reading) as (kind, content):
+    expected = roles.expectations(model)
+    width = expected.width
+    with _opened(path, reading, expected) as (kind, content):
         if kind == "npz":
             X, y = _read_arrays(content, reading)
             if X.shape[1] != width:
@@ -210,13 +239,11 @@ def read_pieces(path: FilePath, reading: Reading, model: Any) -> Iterator[Piece]
             for start in range(0, len(X), step := max(PIECE // width, 1)):
                 yield Piece(X[start : start + step], None if y is None else y[start : start + step])
         elif kind == "libsvm":
-            pieces = (_libsvm_for_model(part, reading, model) for part in content)
+            pieces = (_libsvm_for_model(part, reading, expected) for part in content)
             yield from (piece for piece in pieces if piece.X.shape[0])
         else:
             head = next(content)
-            classes = map(words.tidy, getattr(model, "classes_", ()))
-            known = {*classes, *itertools.chain(*categories.values())}
-            form, plan = dialect.find(head, reading, names, known), None
-            for block in table.blocks(itertools.chain([head], content), form, reading.decimal):
-                plan = plan or roles.for_model(block, reading, model)
+            form, plan = dialect.find(head, reading, expected), None
+            for block in table.blocks(head, content, form, reading.decimal):
+                plan = plan or roles.for_model(block, reading, expected)
                 yield plan.read(block, reading)

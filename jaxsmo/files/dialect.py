@@ -1,14 +1,17 @@
 """Finds from its first lines how a table is laid out: the delimiter, the start, the header."""
 
-import csv
+import math
 import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from jaxsmo.files import cells, words
-from jaxsmo.files.reading import Lines, Reading
+import numpy as np
+
+from jaxsmo.files import cells, identifiers, records, words
+from jaxsmo.files.reading import Expected, Lines, Reading
 
 # Lines and columns that decide. More would only slow the start of a wide file.
 _SAMPLE_LINES, _SAMPLE_COLUMNS = 200, 50
@@ -22,6 +25,7 @@ _MANY_ROWS = 20
 class Row(NamedTuple):
     line: int
     cells: list[str]  # without the empty ones at the end
+    field_count: int  # with them
 
 
 class Dialect(NamedTuple):
@@ -29,31 +33,24 @@ class Dialect(NamedTuple):
     first_line: int  # of the data
     names: list[str] | None  # the header's cells; an empty one names no column
     width: int
-    most_fields: int  # counting empty ones at the ends of lines
 
 
-def filled(part: Lines, delimiter: str) -> tuple[list[int], list[str]]:
-    """Return the numbers and the text of the lines that are not blank rows."""
-    blank = re.compile(rf'(?:[\s{re.escape(delimiter)}]|"")*+')
-    kept = [(n, line) for n, line in enumerate(part.lines, part.first) if not blank.fullmatch(line)]
-    lines = [" ".join(line.split()) + "\n" if delimiter == " " else line for _, line in kept]
-    return [number for number, _ in kept], lines
+class Doubt(NamedTuple):
+    """A first row that could be a header or a row of data."""
+
+    message: str
 
 
-def _rows(part: Lines, delimiter: str) -> tuple[list[Row], int]:
-    numbers, lines = filled(part, delimiter)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows, most, start = [], 1, 0
-    try:
-        for fields in reader:
-            values, most = [field.strip() for field in fields], max(most, len(fields))
+def _rows(part: Lines, delimiter: str) -> list[Row]:
+    rows = []
+    # A quote may stay open because this is not the delimiter, or because the sample ends there.
+    with suppress(ValueError):
+        for line, fields in records.split([part], delimiter):
+            values = [field.strip() for field in fields]
             while values and not values[-1]:
                 values.pop()
-            rows.append(Row(numbers[start], values))
-            start = reader.line_num
-    except csv.Error:  # a vast field: this is not the delimiter, or a quote is never closed
-        pass
-    return rows, most
+            rows.append(Row(line, values, len(fields)))
+    return rows
 
 
 def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
@@ -62,18 +59,35 @@ def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
     return max(((count, width) for width, count in counts.items()), default=(0, 0))
 
 
-def _delimiter(part: Lines) -> str:
+def _suits_the_model(rows: Sequence[Row], expected: Expected) -> bool:
+    """Tell whether most rows hold as many values as the model takes, written as in training."""
+    texts, decimal = expected.texts(), expected.layout.get("decimal") or "."
+
+    def is_value(cell: str) -> bool:
+        return words.tidy(cell) in texts or not math.isnan(cells.number(cell, decimal))
+
+    rows = rows[:_MANY_ROWS]
+    full = sum(sum(map(is_value, row.cells)) >= expected.width for row in rows)
+    return 2 * full >= max(len(rows), 1)
+
+
+def _delimiter(part: Lines, expected: Expected) -> str:
     def agreement(delimiter: str) -> float:
-        rows = _rows(part, delimiter)[0]
+        rows = _rows(part, delimiter)
         divided = [row for row in rows if len(row.cells) > 1]
         return _usual_width(divided)[0] / len(rows) if 2 * len(divided) > len(rows) else 0
 
     best = max(_DELIMITERS, key=agreement)
-    return best if agreement(best) else " "
+    best = best if agreement(best) else " "
+    # Commas and spaces also occur inside values, so the training file's delimiter goes before them.
+    usual = str(expected.layout.get("delimiter", best))
+    if best in ", " and usual != best and _suits_the_model(_rows(part, usual), expected):
+        return usual
+    return best
 
 
-def _is_header(first: Row, body: Sequence[Row], categories: Collection[str]) -> bool:
-    """Tell names from values by how the first row stands out, or raise if that is in doubt."""
+def _is_header(first: Row, body: Sequence[Row], categories: Collection[str]) -> bool | Doubt:
+    """Tell names from values by how the first row stands out."""
     over_numbers, recurs, is_lone, has_fractions = [], [], False, False
     for place, cell in enumerate(
         first.cells[:_SAMPLE_COLUMNS] + first.cells[_SAMPLE_COLUMNS:][-1:]
@@ -101,7 +115,7 @@ def _is_header(first: Row, body: Sequence[Row], categories: Collection[str]) -> 
         return False
     odd = [cell for cell in over_numbers if not cells.is_number_like(cell)] or first.cells
     where = f", column {first.cells.index(odd[0]) + 1}" if odd is not first.cells else ""
-    raise ValueError(
+    return Doubt(
         f"line {first.line}{where}: with {words.listed(odd, 4)}, this line could be a header or a "
         "row of data. Correct it, or give --header or --no-header"
     )
@@ -118,37 +132,63 @@ def _first_full_row(rows: Sequence[Row], width: int) -> int:
     return 0
 
 
-def _find_start(
-    rows: Sequence[Row], reading: Reading, names: Sequence[str], categories: Collection[str]
-) -> tuple[int, bool]:
+def _name_row_names(rows: list[Row], reading: Reading, expected: Expected) -> None:
+    """Give a header that is one name short, as R writes it, an empty name over its row names."""
+    width = _usual_width(rows)[1]
+    start = _first_full_row(rows, width)
+    if not start or reading.header is False:
+        return
+    short, body = rows[start - 1], rows[start:]
+    if short.field_count != width - 1 or len(short.cells) != width - 1 or not all(short.cells):
+        return
+    if not identifiers.could_be_ids(np.array([row.cells[0] for row in body if row.cells], object)):
+        return
+    first, *others = unnamed = [row._replace(cells=row.cells[1:]) for row in body]
+    if not (expected.names and _has_names(short, expected)):
+        texts = expected.texts()
+        is_title = _is_header(first, others, texts) is True or width == 2
+        if is_title or not (reading.header or _is_header(short, unnamed, texts) is True):
+            return
+    rows[start - 1] = short._replace(cells=["", *short.cells])
+
+
+def _has_names(row: Row, expected: Expected) -> bool:
+    names = expected.names
+    found = (words.find(names, row.cells) >= 0).sum()
+    return bool(found == len(names) or (2 * found > len(names) and not cells.holds_numbers(names)))
+
+
+def _find_start(rows: Sequence[Row], reading: Reading, expected: Expected) -> tuple[int, bool]:
     """Return the table's first row, and whether it is a header."""
-    if names and reading.header is not False:
+    if expected.names and reading.header is not False:
         for number, row in enumerate(rows[:_MANY_ROWS]):
-            found = (words.find(names, row.cells) >= 0).sum()
-            if found == len(names) or (2 * found > len(names) and not cells.holds_numbers(names)):
+            if _has_names(row, expected):
                 return number, True
     width = _usual_width(rows)[1]
     start = _first_full_row(rows, width)
-    has_header = reading.header
-    if has_header is None:
-        has_header = _is_header(rows[start], rows[start + 1 :], categories)
-    if has_header:
+    seeming = _is_header(rows[start], rows[start + 1 :], expected.texts())
+    has_header = seeming if reading.header is None else reading.header
+    if isinstance(has_header, Doubt):
+        if expected.names or "columns" not in expected.layout:
+            raise ValueError(has_header.message)
+        has_header = False  # The training file had none.
+    filled_above = sum(map(bool, rows[start - 1].cells)) if start else 0
+    # Even with --header, a row of data below an incomplete header is not taken in its place.
+    if has_header and (seeming is not False or filled_above < max(width / 2, 2)):
         return start, True
-    for number, row in enumerate(rows[:start]):
+    for number, row in enumerate(() if has_header else rows[:start]):
         if any(map(cells.is_number_like, row.cells)):  # a row with a value missing
             return number, False
-    if start and sum(map(bool, rows[start - 1].cells)) >= max(width - 1, 2):
+    if has_header or filled_above >= max(width - 1, 2):
         raise ValueError(
             f"line {rows[start - 1].line} lacks a name or a value for one of the table's {width} "
-            "columns"
+            "columns. Complete the line or, if it is a title, delete it"
         )
     return start, False
 
 
-def find(
-    part: Lines, reading: Reading, names: Sequence[str] = (), categories: Collection[str] = ()
-) -> Dialect:
-    """Lay out the table that starts with `part`. A model's `names` and `categories` help."""
+def find(part: Lines, reading: Reading, expected: Expected) -> Dialect:
+    """Lay out the table that starts with `part`. What a model `expected` helps."""
     delimiter = _DELIMITER_NAMES.get(reading.delimiter or "", reading.delimiter)
     notes = 0
     while notes < len(part.lines) and re.match(r'\s*$|#\s|"?sep=."?$', part.lines[notes]):
@@ -156,13 +196,16 @@ def find(
             delimiter = delimiter or stated[1]
         notes += 1
     sample = Lines(part.first + notes, part.lines[notes : notes + _SAMPLE_LINES])
-    delimiter = delimiter or _delimiter(sample)
+    delimiter = delimiter or _delimiter(sample, expected)
     if len(delimiter) != 1 or delimiter in '"\n\r' or not delimiter.isascii():
         raise ValueError(f"--delimiter must be one character, 'tab' or 'space'; got {delimiter!r}")
-    rows, most_fields = _rows(sample, delimiter)
+    rows = _rows(sample, delimiter)
+    if len(rows) < 2:
+        list(records.split([sample], delimiter))  # It raises if an open quote is the cause.
     if not rows:
         raise ValueError("it has no rows of data")
-    start, has_header = _find_start(rows, reading, names, categories)
+    _name_row_names(rows, reading, expected)
+    start, has_header = _find_start(rows, reading, expected)
     body = rows[start + has_header :]
     if not body:
         raise ValueError(f"it has no rows of data, only the header on line {rows[start].line}")
@@ -171,4 +214,4 @@ def find(
         warnings.warn(message, stacklevel=2)
     header = [words.tidy(cell) for cell in rows[start].cells] if has_header else None
     width = len(header) if header else _usual_width(body)[1]
-    return Dialect(delimiter, body[0].line, header, width, max(most_fields, width))
+    return Dialect(delimiter, body[0].line, header, width)

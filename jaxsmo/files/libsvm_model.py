@@ -5,7 +5,9 @@ first label, and ours for the second.
 """
 
 import io
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Collection, Iterator
 from numbers import Real
 from typing import Any, BinaryIO
 
@@ -14,7 +16,8 @@ from sklearn.base import is_classifier
 
 from jaxsmo import kernels
 from jaxsmo.arrays import Floats
-from jaxsmo.files import libsvm_text, state, steps, words
+from jaxsmo.estimators.inputs import wants_probability
+from jaxsmo.files import cells, libsvm_text, state, steps, words
 from jaxsmo.files.widths import dense
 from jaxsmo.gram.sources import precomputed
 
@@ -35,14 +38,52 @@ _KERNELS: dict[str, tuple[str, Any, tuple[str, ...]]] = {
 }
 
 
-def _read_head(lines: Iterator[str]) -> dict[str, list[str]]:
-    head: dict[str, list[str]] = {}
-    for line in lines:
-        name, *fields = line.split() or [""]
-        if name == "SV":
-            return head
-        head[name] = fields
+# The keywords of svm-predict's header. ThunderSVM adds `coef`, the w that its vectors also give.
+_KEYWORDS = (
+    *("svm_type", "kernel_type", "degree", "gamma", "coef0", "nr_class", "total_sv", "rho"),
+    *("label", "probA", "probB", "prob_density_marks", "nr_sv", "coef"),
+)
+# The header's lines may come in any order. A table may have a column named svm_type too.
+SIGNATURE = re.compile(
+    rb"\Asvm_type |^(\xef\xbb\xbf)?[ \t]*svm_type\s+(%b)\s" % "|".join(_TYPES.values()).encode(),
+    re.MULTILINE,
+)
+
+
+class _Head(dict[str, list[str]]):
+    """The values of each keyword."""
+
+    def __missing__(self, name: str) -> list[str]:
+        raise ValueError(f"it is damaged: it has no {name} line")
+
+    def one(self, name: str, choices: Collection[str] = ()) -> str:
+        if len(self[name]) != 1 or (choices and self[name][0] not in choices):
+            wanted = f"one of {', '.join(choices)}" if choices else "one number"
+            raise ValueError(f"its {name} must be {wanted}, and is {' '.join(self[name])[:40]!r}")
+        return self[name][0]
+
+
+def _read_head(lines: list[str]) -> tuple[_Head, int]:
+    """Return the header and its number of lines. As in svm-predict, any white space parts words."""
+    head, name = _Head(), ""
+    for number, line in enumerate(lines, 1):
+        for word in line.split():
+            if word == "SV":
+                return head, number
+            if word in _KEYWORDS:
+                head[name := word] = []
+            elif name and (not head[name] if name.endswith("_type") else _is_number(word)):
+                head[name].append(word)
+            elif line.endswith("\n"):  # Otherwise the file was cut in this word.
+                raise ValueError(
+                    f"line {number}: {word[:40]!r} is not part of LIBSVM's models, and may change "
+                    "the predictions. Use the program that wrote the file"
+                )
     raise ValueError("it is truncated: the support vectors are missing")
+
+
+def _is_number(word: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?nan", word)) or cells.is_number_like(word)
 
 
 def _read_vectors(lines: list[str], rows: int, first_line: int) -> tuple[Floats, Any]:
@@ -56,13 +97,14 @@ def _read_vectors(lines: list[str], rows: int, first_line: int) -> tuple[Floats,
     return coefficients.T, libsvm_text.parse(vectors, first_line)[0]
 
 
-def _classes(head: dict[str, list[str]], fitted: dict[str, Any]) -> np.ndarray:
+def _classes(head: _Head, fitted: dict[str, Any]) -> np.ndarray:
     """Add a classifier's attributes to `fitted`, and return the order of its support vectors."""
     labels, counts = np.array(head["label"], np.int64), np.array(head["nr_sv"], np.int32)
     slopes, biases = (np.array(head.get(name, []), float) for name in ("probA", "probB"))
-    order = np.arange(int(head["total_sv"][0]))
-    if len(labels) < 2:
-        raise ValueError("it was trained on only one class")
+    order = np.arange(int(head.one("total_sv")))
+    if len(labels) == 1:  # With no pair to vote, one constant score stands for the class.
+        fitted |= {"intercept_": np.ones(1), "scales": np.ones(1)}
+        slopes = biases = np.zeros(int("probA" in head))
     if len(labels) == 2 and labels[0] > labels[1]:
         order, labels, counts, biases = (
             np.roll(order, counts[1]),
@@ -74,25 +116,44 @@ def _classes(head: dict[str, list[str]], fitted: dict[str, Any]) -> np.ndarray:
         fitted |= {name: -fitted[name] for name in ("dual_coef_", "intercept_")}
     # More than two classes stay in the file's order, because that order breaks ties of votes.
     fitted |= {"classes_": labels, "n_support_": counts, "probA_": slopes, "probB_": biases}
-    fitted["coding"] = "binary" if len(labels) == 2 else "ovo"
+    fitted["coding"] = {1: "ovr", 2: "binary"}.get(len(labels), "ovo")
     return order
 
 
 def read(stream: BinaryIO) -> Any:
     """Return the estimator that predicts as `svm-predict` does with this model file."""
-    with io.TextIOWrapper(stream, "ascii") as text:
-        head, lines = _read_head(text), text.readlines()
+    with io.TextIOWrapper(stream, "utf-8-sig") as text:
+        return _from_lines(text.readlines())
+
+
+def constant(svm: Any, label: int) -> Any:
+    """Return the classifier that svm-train makes of rows that all have one label."""
+    head = f"svm_type {_TYPES[type(svm).__name__]} kernel_type linear nr_class 1 total_sv 0 rho"
+    return _from_lines(
+        [f"{head} label {label} nr_sv 0 {'probA probB' * wants_probability(svm)} SV\n"]
+    )
+
+
+def _from_lines(lines: list[str]) -> Any:
+    head, length = _read_head(lines)
+    lines, count = lines[length:], int(head.one("total_sv"))
     while lines and not lines[-1].strip():
         lines.pop()
-    count = int(head["total_sv"][0])
-    if len(lines) != count or (lines and not lines[-1].endswith("\n")):
+    if len(lines) != count:
         raise ValueError(f"it is truncated or damaged: {count} whole support vectors should follow")
-    kind = {theirs: ours for ours, theirs in _TYPES.items()}[head["svm_type"][0]]
-    name, kernel_class, names = _KERNELS[head["kernel_type"][0]]
-    parameters = {key: (int if key == "degree" else float)(head[key][0]) for key in names}
+    kinds = {theirs: ours for ours, theirs in _TYPES.items()}
+    kind = kinds[head.one("svm_type", kinds)]
+    name, kernel_class, names = _KERNELS[head.one("kernel_type", _KERNELS)]
+    parameters = {key: (int if key == "degree" else float)(head.one(key)) for key in names}
     kernel = name if name == "precomputed" else kernel_class(**parameters)
-    rows = max(int(head["nr_class"][0]) - 1, 1)
-    dual_coef, vectors = _read_vectors(lines, rows, len(head) + 2)
+    rows = max(int(head.one("nr_class")) - 1, 1)
+    try:
+        dual_coef, vectors = _read_vectors(lines, rows, length + 1)
+    except ValueError as error:
+        raise ValueError(f"it is truncated or damaged: {error}") from None
+    if lines and not lines[-1].endswith("\n"):
+        message = "the model's last line has no line end, so check that the file was not cut short"
+        warnings.warn(message, stacklevel=4)
     intercept = -np.array(head["rho"], float)
     fitted: dict[str, Any] = {"kernel": kernel, "dual_coef_": dual_coef, "intercept_": intercept}
     fitted |= {"scales": np.ones(len(intercept)), "fitted_C": 1.0}
@@ -126,7 +187,7 @@ def _obstacle(svm: Any) -> str | None:
         return "LIBSVM has one gamma, and not one for each column"
     if not is_classifier(svm):
         return "LIBSVM has one output, and not several" if len(svm.intercept_) > 1 else None
-    if svm._coding not in ("binary", "ovo"):
+    if svm._coding not in ("binary", "ovo") and len(svm.classes_) > 1:
         return "LIBSVM has only one-vs-one voting. Train without --multi-class ovr"
     if svm.break_ties and svm._coding == "ovo":
         return "LIBSVM cannot break ties by confidence. Set break_ties=False"
@@ -154,6 +215,8 @@ def model_lines(svm: Any) -> Iterator[str]:
         if svm.probA_.size:
             head |= {"probA": svm.probA_, "probB": svm.probB_}
         head["nr_sv"] = svm.n_support_
+        if len(svm.classes_) == 1:  # These have a value for each pair of classes.
+            head |= {key: [] for key in ("rho", "probA", "probB") if key in head}
     yield from (f"{key} {' '.join(map(words.plain, fields))}\n" for key, fields in head.items())
     yield "SV\n"
     if kernel is precomputed:

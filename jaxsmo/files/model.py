@@ -16,9 +16,11 @@ from jaxsmo import __version__, archive
 from jaxsmo.files import libsvm_model, state, values
 from jaxsmo.writing import FilePath, atomic
 
-FORMAT, VERSION = "jaxsmo model", 1
+FORMAT, VERSION = "jaxsmo model", 2
 # Parsed JSON takes many times its size in memory.
 LARGEST_INDEX = 1 << 26
+# A file's kind shows within this many bytes.
+SIGNATURE_BYTES = 4096
 _INDEX = "model.json"
 # Where a ZIP archive has the name of its first member.
 _FIRST_NAME = 30
@@ -71,10 +73,10 @@ def save(model: Any, path: FilePath) -> None:
 
 
 def format_of(start: bytes) -> str | None:
-    """Tell from a file's first 64 bytes whether it is a "jaxsmo" or a "libsvm" model."""
+    """Tell from a file's first bytes whether it is a "jaxsmo" or a "libsvm" model."""
     if start.startswith(archive.ZIP_START) and start.startswith(_INDEX.encode(), _FIRST_NAME):
         return "jaxsmo"
-    return "libsvm" if start.startswith(b"svm_type ") else None
+    return "libsvm" if libsvm_model.SIGNATURE.search(start) else None
 
 
 def _read_index(bundle: zipfile.ZipFile, size: int) -> dict[str, Any]:
@@ -94,6 +96,14 @@ def _read_index(bundle: zipfile.ZipFile, size: int) -> dict[str, Any]:
     return index
 
 
+def _from_version_1(front: list[state.Record], svm: state.Record) -> None:
+    """Of the training table's other columns, version 1 knew only the label's name."""
+    label = svm.fitted.get("file_layout_", {}).get("label_name")
+    for record in front:
+        if record.kind == "Columns" and label:
+            record.parameters["other_names"] = [label]
+
+
 def _read_own(stream: BinaryIO, size: int) -> Any:
     with zipfile.ZipFile(stream) as bundle:
         index = _read_index(bundle, size)
@@ -106,6 +116,8 @@ def _read_own(stream: BinaryIO, size: int) -> Any:
             state.Record(entry["class"], decoded(entry["parameters"]), decoded(entry["fitted"]))
             for entry in index["steps"]
         )
+    if index["version"] == 1:
+        _from_version_1(front, last)
     steps = [*map(state.build_step, front), state.build_svm(last)]
     for step, following in itertools.pairwise(steps):
         if hasattr(following, "feature_names_in_"):
@@ -122,7 +134,7 @@ def load(path: FilePath) -> Any:
     """
     with open(path, "rb") as stream:
         try:
-            kind, size = format_of(stream.peek(64)), os.fstat(stream.fileno()).st_size
+            kind, size = format_of(stream.peek(SIGNATURE_BYTES)), os.fstat(stream.fileno()).st_size
             if kind is None:
                 raise ValueError(_NOT_A_MODEL)
             archive.refuse_if_oversized(size)

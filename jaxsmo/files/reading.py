@@ -1,9 +1,14 @@
 """What a user may say about a data file, and what a reader hands back."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+
+# A longer line is no row, and would be held whole in memory several times over.
+LONGEST_LINE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,7 @@ class Reading:
     label: str | None = None  # a column's name or number, or an array's name
     no_label: bool = False
     ignore: list[str] | None = None
+    keep: list[str] | None = None
     categorical: list[str] | None = None
     header: bool | None = None
     delimiter: str | None = None
@@ -20,7 +26,8 @@ class Reading:
     encoding: str | None = None
     index_base: int | None = None
     array: str | None = None
-    labels_are: Literal["numbers", "text"] | None = None
+    # "classes" are yet to be learnt, and one-class training leaves its labels "unused".
+    labels_are: Literal["numbers", "text", "classes", "unused"] = "classes"
     is_kernel_matrix: bool = False
 
 
@@ -37,5 +44,22 @@ class Lines(NamedTuple):
 
 
 # What a model keeps of its training file, to read later files alike: `index_base` for LIBSVM text;
-# for a table the count of `columns`, the places of the `features` and `label`, and `label_name`.
+# for a table the count of `columns`, the places of the `features`, the `label` and the `ids`, and
+# the `label_name`, `delimiter` and `decimal` mark. A reader adds two entries that the fit takes
+# out: a table's `other_names`, and a precomputed kernel's `kernel_columns`.
 Layout: TypeAlias = dict[str, Any]
+
+
+class Expected(NamedTuple):
+    """What a model knows of the table that it is to read. In training it is empty."""
+
+    names: Sequence[str] = ()  # of its input columns, if they have any
+    other_names: Sequence[str] = ()  # of the training table's other columns
+    categories: Mapping[int, list[str]] = MappingProxyType({})  # for each text column's place
+    width: int = 0
+    classes: Sequence[str] = ()
+    layout: Mapping[str, Any] = MappingProxyType({})
+
+    def texts(self) -> set[str]:
+        """Return every text that a row of data is known to hold."""
+        return set(self.classes).union(*self.categories.values())

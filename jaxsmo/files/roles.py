@@ -2,15 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxsmo.files import steps, words
-from jaxsmo.files.reading import Layout, Piece, Reading
+from jaxsmo.files import identifiers, steps, words
+from jaxsmo.files.reading import Expected, Layout, Piece, Reading
 from jaxsmo.files.table import Block
 
 # A text column with more distinct values than this, and than half its rows, names the rows.
@@ -28,6 +28,7 @@ class Roles:
     text: dict[int, Collection[str] | None] = field(default_factory=dict)
     unused: list[int] = field(default_factory=list)  # nameless, and so bound to stay empty
     layout: Layout | None = None  # set for training
+    trained: Mapping[str, Any] = field(default_factory=dict)  # set for a model: its own layout
 
     def _remedy(self, place: int) -> str:
         if self.layout is None:
@@ -40,13 +41,17 @@ class Roles:
         if self.label in self.text:
             return block.text(self.label, self.text[self.label], self._remedy(self.label))
         other = ". If another column holds the label, name it with --label"
-        return block.numeric_labels(self.label, other if are_numbers else self._remedy(self.label))
+        if are_numbers:
+            return block.numbers(self.label, other)
+        return block.class_labels(self.label, self._remedy(self.label) or other)
 
     def read(self, block: Block, reading: Reading) -> Piece:
         for place in self.unused:
             block.require_empty(place)
         used = self.features if self.label is None else [*self.features, self.label]
-        block.settle_decimal([place for place in used if place not in self.text])
+        block.settle_decimal([place for place in used if place not in self.text], self.trained)
+        if self.layout is not None:
+            self.layout["decimal"] = block.decimal
         columns = [
             block.text(place, self.text[place], self._remedy(place))
             if place in self.text
@@ -88,9 +93,50 @@ def _place(block: Block, option: str, wanted: str) -> int:
     raise ValueError(f"{option} {wanted}: no such column. {known}; numbers run from 1 to {width}")
 
 
-def _refuse_twins(names: list[str], among: Collection[str]) -> None:
-    if twins := [name for name, count in Counter(names).items() if count > 1 and name in among]:
-        raise ValueError(f"more than one column is named {words.listed(twins)}")
+def _holds_ids(block: Block, place: int, *, is_first: bool) -> bool:
+    name = block.dialect.names[place] if block.dialect.names else ""
+    return identifiers.holds_ids(block.cells[:, place], name, is_first=is_first)
+
+
+def _choose_label(block: Block, reading: Reading, columns: list[int]) -> int | None:
+    if reading.label is not None:
+        label = _place(block, "--label", reading.label)
+        if label not in columns:
+            raise ValueError(f"--label {reading.label}: this column is left out")
+        return label
+    if reading.no_label or not columns:
+        return None
+    if reading.labels_are == "unused":
+        raise ValueError(
+            "one-class training needs no labels, so the last column could be a feature. Give "
+            "--no-label if every column is one, or else name the label with --label"
+        )
+    if _holds_ids(block, columns[-1], is_first=False):
+        raise ValueError(
+            f"the last column would be the label, but {block.title(columns[-1])} holds IDs. Name "
+            "the label with --label"
+        )
+    return columns[-1]
+
+
+def _id_columns(
+    block: Block, reading: Reading, columns: list[int], features: list[int]
+) -> list[int]:
+    """Return the features that only name or number the rows, unless there are no others."""
+    kept = {_place(block, "--keep", name) for name in reading.keep or ()}
+    if absent := kept - set(features):
+        raise ValueError(f"--keep: column {min(absent) + 1} is the label, ignored or has no name")
+    kept |= {_place(block, "--categorical", name) for name in reading.categorical or ()}
+    ids = [p for p in features if p not in kept and _holds_ids(block, p, is_first=p == columns[0])]
+    if ids == features or reading.is_kernel_matrix:
+        return []
+    for place in ids:
+        warnings.warn(
+            f"{block.title(place)} names or numbers the rows, so it is left out. If it is a "
+            f"feature, give --keep {place + 1}",
+            stacklevel=2,
+        )
+    return ids
 
 
 def for_training(block: Block, reading: Reading) -> Roles:
@@ -98,15 +144,11 @@ def for_training(block: Block, reading: Reading) -> Roles:
     (columns, unused), names = _columns(block), block.dialect.names
     ignored = {_place(block, "--ignore", name) for name in reading.ignore or ()}
     features = [place for place in columns if place not in ignored]
-    label = None
-    if reading.label is not None:
-        label = _place(block, "--label", reading.label)
-        if label not in features:
-            raise ValueError(f"--label {reading.label}: this column is left out")
-    elif features and not reading.no_label:
-        label = features[-1]
+    label = _choose_label(block, reading, features)
+    ids = _id_columns(block, reading, columns, [place for place in features if place != label])
+    features = [place for place in features if place not in ids]
     if names:
-        _refuse_twins(names, {names[place] for place in features})
+        words.refuse_twins(names, [names[place] for place in features])
     text: dict[int, Collection[str] | None] = {
         place: () for place in features if not block.holds_numbers(place)
     }
@@ -130,67 +172,82 @@ def for_training(block: Block, reading: Reading) -> Roles:
         "features": [order[place] for place in features],
         "label": None if label is None else order[label],
         "label_name": names[label] if names and label is not None else None,
+        "ids": [order[place] for place in ids],
+        "delimiter": block.dialect.delimiter,
     }
+    if names:
+        layout["other_names"] = [names[place] for place in sorted({*columns} - {*features})]
     return Roles(features, label, names and [names[p] for p in features], text, unused, layout)
 
 
-def expectations(model: Any) -> tuple[list[str], dict[int, list[str]], int]:
-    """Return the names of a model's input columns, if any, its categories, and their count."""
+def expectations(model: Any) -> Expected:
+    """Return what a fitted model knows of its rows."""
     front, svm = steps.split(model)
     first = [*front, svm][0]
-    names = list(getattr(first, "feature_names_in_", ()))
-    return names, getattr(first, "categories_", {}), first.n_features_in_
+    layout = getattr(svm, "file_layout_", {})
+    return Expected(
+        names=list(getattr(first, "feature_names_in_", ())),
+        other_names=getattr(first, "other_names", ()),
+        categories=getattr(first, "categories_", {}),
+        width=first.n_features_in_,
+        classes=[words.tidy(label) for label in getattr(svm, "classes_", ())],
+        layout=layout,
+    )
 
 
-def _by_position(columns: list[int], count: int, layout: Layout) -> tuple[list[int], int | None]:
+def _by_position(
+    block: Block, columns: list[int], expected: Expected
+) -> tuple[list[int], int | None]:
+    """Find the training file's columns in their order, with or without its label and its IDs."""
+    count, layout = expected.width, expected.layout
     total, label = layout.get("columns", count + 1), layout.get("label", count)
-    features = layout.get("features", range(count))
-    if len(columns) == total:
-        return [columns[place] for place in features], None if label is None else columns[label]
-    if label is not None and len(columns) == total - 1:
-        return [columns[place - (place > label)] for place in features], None
-    if label is None and len(columns) == total + 1:
-        return [columns[place] for place in features], columns[-1]
-    wanted = f"{total}, or {total - 1} without the label" if label is not None else total
-    raise ValueError(f"it has {len(columns)} columns, and the model takes {wanted}")
+    features, ids = layout.get("features", range(count)), set(layout.get("ids", ()))
+    # Each form that the file may have, as the places in the training file that it holds.
+    forms = [range(total), range(total + 1) if label is None else sorted({*range(total)} - {label})]
+    forms += [[place for place in form if place not in ids] for form in forms]
+    fitting = [dict(zip(form, columns, strict=True)) for form in forms if len(form) == len(columns)]
+    if not fitting:
+        wanted = f"{total}, or {total - 1} without the label" if label is not None else total
+        raise ValueError(f"it has {len(columns)} columns, and the model takes {wanted}")
+    places = fitting[0]
+    if not all(identifiers.could_be_ids(block.cells[:, places[p]]) for p in ids & places.keys()):
+        places = fitting[-1]
+    return [places[place] for place in features], places.get(total if label is None else label)
 
 
-def for_model(block: Block, reading: Reading, model: Any) -> Roles:
+def for_model(block: Block, reading: Reading, expected: Expected) -> Roles:
     """Find a model's columns: by name if both sides have names, and otherwise by position."""
     (columns, unused), header = _columns(block), block.dialect.names
-    (names, categories, count), svm = expectations(model), steps.split(model)[1]
-    layout = getattr(svm, "file_layout_", {})
+    names, other_names, categories, count, classes, layout = expected
     chosen = None if reading.label is None else _place(block, "--label", reading.label)
     if names and header:
-        places = words.find(names, header)
+        places = words.find_columns(names, header, other_names)
         if lacking := [name for name, place in zip(names, places, strict=True) if place < 0]:
             raise ValueError(
                 f"it lacks the model's columns {words.listed(lacking)}; its own are "
                 f"{words.listed(header)}"
             )
         features, label = places.tolist(), None
-        _refuse_twins(header, {header[place] for place in features})
-        if (
-            layout.get("label_name")
-            and (place := words.find([layout["label_name"]], header)[0]) >= 0
-        ):
-            label = int(place)
+        words.refuse_twins(header, [header[place] for place in features])
+        if label_name := layout.get("label_name"):
+            place = int(words.find_columns([label_name], header, [*names, *other_names])[0])
+            label = place if place >= 0 else None
         elif not layout and len(others := set(columns) - set(features)) == 1:
             label = columns[-1] if columns[-1] in others else None
     elif chosen in columns and len(columns) == count + 1:
         features = [place for place in columns if place != chosen]
     else:
-        features, label = _by_position(columns, count, layout)
+        features, label = _by_position(block, columns, expected)
         if (reading.no_label or chosen is not None) and chosen != label:
             found = "no label" if label is None else f"the label in column {label + 1}"
             raise ValueError(f"with {len(columns)} columns, the model expects {found}")
     label = None if reading.no_label else label if chosen is None else chosen
     text: dict[int, Collection[str] | None] = {features[p]: set(c) for p, c in categories.items()}
     if label is not None:
-        is_text = reading.labels_are == "text"
-        if is_text or (reading.labels_are is None and not block.holds_numbers(label)):
-            text[label] = set(getattr(svm, "classes_", ()))
-    return Roles(features, label, names or None, text, unused)
+        is_unknown = reading.labels_are == "unused" and not block.holds_numbers(label)
+        if reading.labels_are == "text" or is_unknown:
+            text[label] = set(classes)
+    return Roles(features, label, list(names) or None, text, unused, trained=layout)
 
 
 def doubts(whole: Piece) -> Iterator[str]:

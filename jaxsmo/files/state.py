@@ -123,7 +123,8 @@ def build_step(record: Record) -> Any:
 def _check_classes(model: Any, vectors: int) -> tuple[int, int]:
     """Return the rows of `dual_coef_`, and the number of scores, that the classes call for."""
     classes, coding = len(model.classes_), model._coding
-    _require(model.classes_.ndim == 1 and classes >= 2, "classes_")
+    _require(model.classes_.ndim == 1 and classes >= 1, "classes_")
+    _require(classes > 1 or coding == "ovr", "coding")
     _require((coding == "binary") == (classes == 2) or coding == "multilabel", "coding")
     rows, outputs = {
         "binary": (1, 1),
@@ -143,8 +144,9 @@ def _check_classes(model: Any, vectors: int) -> tuple[int, int]:
 
 def _check_layout(layout: dict[str, Any]) -> None:
     _require(layout.get("index_base", 1) in (0, 1), "file_layout_")
+    _require(layout.get("decimal") in (None, ".", ","), "file_layout_")
     if "columns" in layout:
-        places = [*layout["features"], layout["label"] or 0]
+        places = [*layout["features"], layout["label"] or 0, *layout.get("ids", ())]
         _require(all(type(p) is int and 0 <= p < layout["columns"] for p in places), "file_layout_")
 
 

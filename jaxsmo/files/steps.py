@@ -1,6 +1,7 @@
 """The steps that the command line puts in front of an SVM, so that the model takes raw rows."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -48,7 +49,11 @@ class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Finds a table's columns by name, and codes each text column as one column per category.
 
     The result has the numeric columns first. A category that the fit did not see gets only zeros.
+    A column of the training table that is in `other_names` never stands in for a similar name.
     """
+
+    def __init__(self, other_names: Sequence[str] = ()) -> None:
+        self.other_names = other_names
 
     def fit(self, X: pd.DataFrame, y: Any = None) -> Self:
         self.n_features_in_ = X.shape[1]
@@ -65,10 +70,11 @@ class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def _in_order(self, X: Any) -> pd.DataFrame:
         table = pd.DataFrame(X)
         if hasattr(self, "feature_names_in_") and any(isinstance(c, str) for c in table.columns):
-            places = words.find(self.feature_names_in_, table.columns)
+            places = words.find_columns(self.feature_names_in_, table.columns, self.other_names)
             if (places < 0).any():
                 missing = words.listed(self.feature_names_in_[places < 0])
                 raise ValueError(f"X lacks the columns {missing}.")
+            words.refuse_twins(table.columns, table.columns[places])
             return table.iloc[:, places]
         if table.shape[1] != self.n_features_in_:
             raise ValueError(f"X has {table.shape[1]} columns, not {self.n_features_in_}.")

@@ -49,6 +49,12 @@ def reconciled(model: Any, X: Matrix) -> tuple[Any, Matrix]:
     return wider, sparse.csr_array((X.data, columns, X.indptr), shape=(X.shape[0], width))
 
 
+def renumber_kernel_columns(model: Any, columns: np.ndarray, width: int) -> None:
+    """Have an SVM that was fitted on these (n,) `columns` of a kernel matrix take all `width`."""
+    model.support_, model.n_features_in_ = columns[model.support_].astype(np.int32), width
+    model._assemble(precomputed, model.support_, dense(model.dual_coef_), model.intercept_)
+
+
 def matched(model: Any, X: Any) -> tuple[Any, Any]:
     """Like `reconciled`, for any model and any piece of a data file."""
     front, last = split(model)

@@ -19,13 +19,19 @@ def plain(value: Any) -> str:
     return str(value + 0.0).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
+def as_texts(values: Iterable[Any]) -> np.ndarray:
+    """Return `plain` of each value, as an (n,) array of strings."""
+    return np.array([plain(value) for value in values], object)
+
+
 def tidy(value: Any) -> str:
     """Return the text with single, plain spaces inside it only, and accents in one form."""
     return unicodedata.normalize("NFC", " ".join(plain(value).split()))
 
 
 def loosely(text: str) -> str:
-    """Return a name without its case, the joints between its words, or a full stop after it."""
+    """Return a name without its case, single quotes, joints between words, or last full stop."""
+    text = text[1:-1] if len(text) > 2 and text[0] == text[-1] == "'" else text
     return _INCIDENTAL.sub("", unicodedata.normalize("NFKC", text).lower())
 
 
@@ -36,6 +42,32 @@ def find(wanted: Iterable[Any], among: Sequence[Any]) -> Indices:
     loose = {loosely(name): place for name, place in exact.items() if spellings[loosely(name)] == 1}
     names = map(tidy, wanted)
     return np.array([exact.get(name, loose.get(loosely(name), -1)) for name in names], np.intp)
+
+
+def find_columns(
+    wanted: Sequence[Any], among: Sequence[Any], rivals: Sequence[Any] = ()
+) -> Indices:
+    """Like `find`, but a loose match must be the only one on both sides.
+
+    `rivals` are names that are not wanted, but that a column of `among` may stand for instead.
+    """
+    spellings = Counter(map(loosely, set(map(tidy, [*wanted, *rivals]))))
+    places = find(wanted, among)
+    for number, name in enumerate(map(tidy, wanted)):
+        if (
+            places[number] >= 0
+            and spellings[loosely(name)] > 1
+            and tidy(among[places[number]]) != name
+        ):
+            places[number] = -1
+    return places
+
+
+def refuse_twins(names: Iterable[Any], used: Iterable[Any]) -> None:
+    """Raise if a column that is `used` shares its name with another."""
+    counts = Counter(map(tidy, names))
+    if twins := [name for name in dict.fromkeys(map(tidy, used)) if counts[name] > 1]:
+        raise ValueError(f"more than one column is named {listed(twins)}")
 
 
 def listed(names: Iterable[Any], most: int = 8) -> str:

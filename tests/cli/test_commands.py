@@ -105,7 +105,7 @@ def test_an_unfinished_fit_resumes_from_its_checkpoint(run):
 
 def test_one_class(run):
     pd.DataFrame(X).to_csv("rows", index=False, header=False)
-    assert "--no-label" in run("train -s 2 rows model").err
+    assert run("train -s 2 rows model --label 3 --json").facts["columns"] == 2
     assert run("train --type one-class -n 0.2 -e 1e-6 rows model --no-label").err == ""
     facts = run("predict rows model --scores --json").facts
     expected = svm.OneClassSVM(nu=0.2, tol=1e-6).fit(X).decision_function(X)
@@ -293,7 +293,6 @@ def test_paths_are_used_as_typed(run):
 MISTAKES = {
     "train absent new": "absent: No such file",
     "train . new": "Is a directory",
-    "train classes": "MODEL is required",
     "train classes classes": "given twice",
     "train classes targets": "not a model.*--force",
     "train classes absent/new": "folder does not exist",
@@ -303,12 +302,11 @@ MISTAKES = {
     "train classes new -c x": "invalid float value",
     "train classes new -t 9": "expected 0 or linear",
     "train classes new -s 1 -n 1": "infeasible",
-    "train classes new -w2 5": "no row has the label '2'",
     "train classes new --label 1": "--label is for tables",
     "train classes new --device tpu": "JAX finds none",
     "train classes new -t 4": "square",
-    "train classes -v 61": "more than the 60 rows",
-    "train targets new -s 3 -b 1": "for classifiers",
+    "train table.csv new -s 2": "--no-label.*--label",
+    "train table.csv new --keep town": "column 3 is the label",
     "train table.csv new --label colour": "no such column.*'size'",
     "train table.csv new -s 3": "line 2, column 3.*--label",
     "train table.csv new --no-label": "has no labels",

@@ -1,6 +1,8 @@
 import bz2
 import gzip
 import io
+import lzma
+import pickle
 import warnings
 
 import numpy as np
@@ -56,6 +58,9 @@ SAME = {
     "blank rows": "\n" + CLEAN.replace("a\n", "a\n\n  \n,,,\n"),
     "spaces": CLEAN.replace(",", " , ").replace("New York", "New\u00a0York"),
     "quotes": quoted(CLEAN),
+    "single quotes": quoted(CLEAN).replace('"', "'"),
+    "single quotes where needed": CLEAN.replace("New York", "'New York'"),
+    "single quotes and spaces": quoted(CLEAN).replace('"', "'").replace(",", "  "),
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "an empty first column": "".join("," + line for line in CLEAN.splitlines(True)),
     "a line break in a value": CLEAN.replace("New York", '"New\nYork"'),
@@ -64,7 +69,11 @@ SAME = {
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
 }
+R_TABLE = quoted(CLEAN).splitlines(True)
+R_TABLE = R_TABLE[0] + "".join(f'"{n}",{line}' for n, line in enumerate(R_TABLE[1:], 1))
 SAME_WITH_A_WARNING = {
+    "R's write.table": R_TABLE.replace(",", " "),
+    "R's write.table with commas and names": R_TABLE.replace('\n"', '\n"car '),
     "title": "Sales, March\n\n" + CLEAN,
     "padded title": "Sales 2024;;;\n;;;\n" + EUROPEAN,
     "comments": "# made, today, at, noon\n" + CLEAN,
@@ -80,7 +89,68 @@ def test_a_table_as_people_save_it(name, read):
     assert len(caught) == (name in SAME_WITH_A_WARNING)
     assert X.columns.tolist() == ["size", "home town", "weight"]
     assert (X.to_numpy().tolist(), y.tolist()) == (ROWS, list("abab"))
-    assert layout == {"columns": 4, "features": [0, 1, 2], "label": 3, "label_name": "kind"}
+    places = {"columns": 4, "features": [0, 1, 2], "label": 3, "label_name": "kind", "ids": []}
+    assert layout.items() >= places.items()
+
+
+def test_single_quotes_hold_delimiters_and_leave_apostrophes_alone(read):
+    cells = [r"""'a, \'b\' "c"'""", "'t Hooft", "rock 'n' roll", "\"x,'y',z\"", "'it''s'"]
+    (X, _), _ = read("name,x,y\n" + "".join(f"{cell},1.5,0\n" for cell in cells))
+    assert X["name"].tolist() == ["a, 'b' \"c\"", "'t Hooft", "rock 'n' roll", "x,'y',z", "it's"]
+
+
+@pytest.mark.filterwarnings("ignore:column 1 has no name")
+def test_the_header_option_loses_no_row(read):
+    assert read(R_TABLE, header=True)[0].X.to_numpy().tolist() == ROWS
+    with pytest.raises(ValueError, match="line 1 lacks a name"):
+        read(CLEAN.replace(",kind", ""), header=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "values", "is_id"),
+    [
+        ("id", 0, range(1, 21), True),
+        ("n", 0, range(20), True),
+        ("n", 0, range(520, 500, -1), True),
+        ("n", 0, [n * 3 // 2 for n in range(20)], True),
+        ("who", 0, [f"person {n}" for n in range(20)], True),
+        ("PassengerId", 1, [n**3 for n in range(20)], True),
+        ("Unnamed: 0", 0, [7, *(n**2 for n in range(19))], True),
+        ("n", 1, range(20), False),
+        ("height", 0, [n**2 for n in range(20)], False),
+        ("shop_id", 0, [n % 3 for n in range(20)], False),
+        ("index", 1, [n / 7 for n in range(20)], False),
+        ("acid", 1, range(20), False),
+    ],
+)
+def test_a_column_of_ids_is_left_out_unless_it_is_kept(name, place, values, is_id, read):
+    table = pd.DataFrame({"x": np.arange(20) % 3 + 0.5, "y": np.arange(20) // 10})
+    table.insert(place, name, values)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert (name in read(table.to_csv(index=False))[0].X) != is_id
+        assert name in read(table.to_csv(index=False), keep=[name])[0].X
+        assert name in read(table.drop(columns="x").to_csv(index=False))[0].X
+    assert [f"--keep {place + 1}" in str(warning.message) for warning in caught] == [True] * is_id
+
+
+@pytest.mark.parametrize(
+    ("typed", "classes"),
+    [
+        ("007 7 0042 +7", ["007", "7", "0042", "7"]),
+        ("1 +1 1.0 1.000000e+00 -0", [1, 1, 1, 1, 0]),
+        ("1E3 1000", ["1E3", "1000"]),
+        (f"{2**64} {2**64 + 1}", [str(2**64), str(2**64 + 1)]),
+        (f"{2**53} {2**53 + 1} 1.0", [2**53, 2**53 + 1, 1]),
+        ("1_11 11_1 1_2", ["1_11", "11_1", "1_2"]),
+        ("1.0 " * 50 + "01", ["1"] * 50 + ["01"]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+@pytest.mark.filterwarnings("ignore:the label has")
+def test_distinct_codes_stay_distinct(typed, classes, read, monkeypatch):
+    monkeypatch.setattr(data, "PIECE", 100)
+    assert read("x,y\n" + "".join(f"0.5,{y}\n" for y in typed.split()))[0].y.tolist() == classes
 
 
 @pytest.mark.parametrize(
@@ -101,6 +171,9 @@ def test_options_choose_the_columns(read):
     assert X.to_numpy().tolist()[:2] == [["1200.25", "a"], ["980", "b"]]
     assert (y[0], layout["features"], layout["label"]) == ("New York", [2, 3], 1)
     assert read(CLEAN.encode("utf-16"), encoding="utf-16")[0].X.to_numpy().tolist() == ROWS
+    assert (
+        read(("\ufeff" + CLEAN).encode("utf-16-le"), encoding="utf-16-le")[0].X.columns[0] == "size"
+    )
     assert read("1,234;1\n2,500;0\n", decimal=",")[0].X.tolist() == [[1.234], [2.5]]
     assert read("1,234;1\n2,500;0\n", decimal=".")[0].X.tolist() == [[1234], [2500]]
     assert read("0,1,2\n0.5,1.5,1\n", header=True)[0].X.shape == (1, 2)
@@ -123,7 +196,7 @@ FAULTS = [
     (CLEAN.replace("\n-", "\n\n\n-").replace("980,b", "980"), "line 5, column 4 .*missing"),
     (CLEAN.replace("New York", '"New\nYork"').replace("2000", "x"), "line 7, column 3"),
     (CLEAN.replace("980", "980,1"), "line 3, column 5: 'b' lies outside"),
-    (CLEAN + "1,Lyon,2,a\n" * 300 + "1,Lyon,2,a,b,c,d\n", "line 306 has 7 fields"),
+    (CLEAN + "1,Lyon,2,a\n" * 300 + "1,Lyon,2,a,b,c,d\n", "line 306, column 5: 'b' lies outside"),
     (CLEAN.replace("Lyon", '"Lyon', 1), "line 3: a quote is never closed"),
     (CLEAN.replace("980", "9\0"), "line 3 holds a NUL"),
     (CLEAN.replace("weight", "size"), "more than one column is named 'size'"),
@@ -140,7 +213,23 @@ FAULTS = [
     ("1\n2\n", "no columns but the label"),
     ("", "no rows of data"),
     (CLEAN.replace("Lyon", "Nîmes").encode("cp1252"), "not UTF-8 text.*--encoding"),
+    (CLEAN.encode("utf-16"), "not UTF-8 text.*--encoding.*utf-16"),
+    (CLEAN.encode("utf-16-le"), "NUL.*--encoding.*utf-16"),
+    ("% iris\n\n@RELATION t\n@attribute a numeric\n@data\n1,a\n", "ARFF.*CSV"),
+    ('[{"a": 1, "y": 0}, {"a": 2, "y": 1}]', "JSON.*CSV"),
+    (lzma.compress(CLEAN.encode()), "compressed.*Unpack"),
+    (pickle.dumps(ROWS), "a pickle"),
+    ("a,y\n“1.5”,0\n“2.5”,1\n", "line 2, column 1 .*not a finite number"),
+    ("kind,x,id\n0,1.5,r1\n1,2.5,r2\n", r"column 3 \('id'\) holds IDs.*--label"),
     (gzip.compress(CLEAN.encode())[:-12], "truncated"),
+    ("1 1 : 5 2 : 3\n0 1 : 4 2 : 1\n", "line 1, column 3: expected index:value"),
+    ("1,1:5,2:3\n0,1:4,2:1\n", "line 1, column 1: the label '1,1:5,2:3'.*--delimiter"),
+    ("1 1:5, 2:3\n0 1:4, 2:1\n", "line 1, column 3: .*'5,'"),
+    ("1 a:5 b:3\n0 a:4 b:1\n", "line 1, column 3: expected index:value"),
+    ('"1 1:5 2:3"\n"0 1:4 2:1"\n', "line 1, column 1: the label"),
+    ("1,2 1:5\n0,1 1:4\n", "line 1, column 1: the label '1,2'"),
+    ("1 1:1_0\n", "line 1, column 3: .*'1_0'"),
+    (f"{2**53 + 1} 1:1\n{2**53} 1:2\n", "cannot keep labels"),
     (LIBSVM.replace("3:-2", "3:x"), "line 1, column 10: the value of index 3"),
     (LIBSVM.replace("1e3", "nan"), "line 2, column 4: .*'nan'"),
     (LIBSVM.replace("3:-2", "1:-2"), "line 1, column 10: the index 1 follows 1"),
@@ -169,7 +258,7 @@ def test_a_fault_is_named_with_its_place(content, message, read):
     [
         (CLEAN.replace("Lyon", "LYON.", 1), "'LYON.', 'Lyon', which count as different"),
         (CLEAN + "3.375,Total,5680.75,a\n", "the last row has 'Total'"),
-        ("id,x,y\n" + "".join(f"row{n},1,{n % 2}\n" for n in range(30)), "--ignore"),
+        ("x,who,y\n" + "".join(f"1,row{n},{n % 2}\n" for n in range(30)), "--ignore"),
         (CLEAN.replace("Lyon", '"Lyon') + "1,Lyon,2,a\n" * 5, "line 3: a quoted value runs over"),
     ],
 )
@@ -186,14 +275,42 @@ def test_libsvm_text(pack, read):
     assert layout == {"index_base": 1}
 
 
+@pytest.mark.filterwarnings("ignore:words after a row's last pair")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 1: 8 2: 3\n-1 2: 1\n",
+        "\t1\t1:\t8\t\t2:3 \n-1  2:  1",
+        "+1.0 +1:0x1p3 02:3.\n-1 2:.1e1\n",
+        "1 1:8 2:3 first_row.png\n-1 2:1 // second\n",
+    ],
+)
+def test_what_svm_train_reads(text, read):
+    (X, y), _ = read(text)
+    assert (X.tolist(), y.tolist()) == ([[8, 3], [0, 1]], [1, -1])
+
+
+def test_libsvm_text_may_start_with_many_empty_rows(read):
+    assert read("1\n" * 300 + "0 2:1\n")[0].X.shape == (301, 2)
+
+
 def test_sparse_text_stays_sparse_and_keeps_its_base(read):
     (X, _), layout = read("1 0:1\n-1 2000000000:1\n")
     assert sparse.issparse(X)
     assert (X.shape, layout) == ((2, 2_000_000_001), {"index_base": 0})
 
 
-def test_a_time_of_day_does_not_make_a_table_libsvm_text(read):
-    assert read("Mon 12:30,1.5,a\nMon 12:30,2.5,b\n")[0].X.shape == (2, 2)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Mon 12:30,1.5,a\nMon 12:30,2.5,b\n",
+        "1.5,a,Mon 12:30\n2.5,a,Mon 12:30\n",
+        "1.5 12:30 a\n2.5 12:30 b\n",
+        "x,odds,score\n1.5,3:1,2:0\n2.5,3:1,1:1\n",
+    ],
+)
+def test_times_and_ratios_do_not_make_a_table_libsvm_text(text, read):
+    assert read(text)[0].X.shape == (2, 2)
 
 
 def test_arrays(read):

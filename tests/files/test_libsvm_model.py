@@ -148,9 +148,64 @@ def test_a_model_that_libsvm_cannot_hold_says_why(model, y, reason):
         list(libsvm_model.model_lines(model.fit(X, y)))
 
 
-def test_a_model_cut_short_anywhere_is_refused(tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_a_model_cut_short_anywhere_is_refused_or_warned_of(tmp_path):
     content = libsvm_train(TWO[:6], rows_of(X[:6]), "", tmp_path / "model").read_bytes()
+    last_line = content.rindex(b"\n", 0, -1) + 1
     for length in range(len(content)):
         (tmp_path / "short").write_bytes(content[:length])
-        with pytest.raises(ValueError, match="short: it is"):
+        # A cut in the last line may leave what svm-predict reads.
+        kinds = ValueError if length <= last_line else (ValueError, UserWarning)
+        with pytest.raises(kinds, match=r"short: it is|not cut short"):
             jaxsmo.load(tmp_path / "short")
+
+
+LINEAR = (
+    "svm_type c_svc\nkernel_type linear\nnr_class 2\ntotal_sv 2\nrho 5\nlabel 1 -1\nnr_sv 1 1\n"
+    "SV\n0.5 1:6 \n-0.5 1:4 \n"
+)
+SAME_MODEL = {
+    "no last line end": LINEAR.rstrip(),
+    "from Windows": "\ufeff" + LINEAR.replace("\n", "\r\n"),
+    "tabs and blank lines": "\n" + LINEAR.replace(" ", "\t").replace("rho", "\n rho"),
+    "another order": "rho 5\n" + LINEAR.replace("rho 5\n", ""),
+    "values on the next line": LINEAR.replace("label ", "label\n"),
+    "spaces after colons": LINEAR.replace(":", ": "),
+    "ThunderSVM's w": LINEAR.replace("SV\n", "coef \n1 -2.5e-3 \nSV\n"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:the model's last line")
+@pytest.mark.parametrize("name", SAME_MODEL)
+def test_a_model_as_other_programs_write_it(name, tmp_path):
+    (tmp_path / "model").write_bytes(SAME_MODEL[name].encode())
+    assert jaxsmo.load(tmp_path / "model").decision_function([[8], [2]]).tolist() == [3, -3]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("SV\n", "scaling 1:0.1\nSV\n", "line 8: 'scaling' is not part"),
+        ("SV\n", "coef\n1\nmean 3\nSV\n", "line 10: 'mean' is not part"),
+        ("SV\n", "1:0.1\nSV\n", "line 8: '1:0.1' is not part"),
+        ("linear\n", "linear\nnormalise\n", "line 3: 'normalise' is not part"),
+        ("1:4 \n", "1:4 \nscaling 1:0.1\n", "2 whole support vectors"),
+        ("linear", "chi2", "kernel_type must be one of linear.*'chi2'"),
+        ("linear", "rbf", "no gamma line"),
+    ],
+)
+def test_what_svm_predict_does_not_know_is_refused(old, new, reason, tmp_path):
+    (tmp_path / "model").write_text(LINEAR.replace(old, new))
+    with pytest.raises(ValueError, match=reason):
+        jaxsmo.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize("options", ["", "-b 1", "-s 1 -t 0"])
+def test_a_model_of_one_class(options, tmp_path):
+    model = jaxsmo.load(libsvm_train([3] * 60, rows_of(X), options, tmp_path / "theirs"))
+    jaxsmo.save(model, tmp_path / "ours")
+    model = jaxsmo.load(tmp_path / "ours")
+    assert model.predict(TEST).tolist() == [3] * 60
+    assert libsvm_predict(export(model, tmp_path / "back"), rows_of(TEST))[0].tolist() == [3] * 60
+    if "-b" in options:
+        assert model.predict_proba(TEST).tolist() == [[1]] * 60

@@ -177,7 +177,7 @@ REFUSALS = {
     "not a model file": lambda content: pickle.dumps(SVC()),
     "not a model file of": lambda content: b"",
     "truncated": lambda content: content[:-30],
-    "newer format version 2": lambda content: altered(content, top={"version": 2}),
+    "newer format version 3": lambda content: altered(content, top={"version": 3}),
     "oversized": lambda content: altered(content, member=bytes(10**6), compression=8),
     "pickled objects": lambda content: altered(
         content, fitted={"classes_": NEW}, member=npy(np.array([print], object), allow_pickle=True)
@@ -246,3 +246,8 @@ def test_files_of_version_1_load_for_good(name):
     for method, values in expected["results"].items():
         result = getattr(model, method)(expected["rows"])
         assert result.ravel().tolist() == pytest.approx(values, abs=1e-9)
+
+
+def test_version_1_gains_its_label_as_another_name():
+    model = jaxsmo.load(VERSION_1 / "table.model")
+    assert model[0].other_names == [model[-1].file_layout_["label_name"]]

@@ -47,3 +47,10 @@ def test_columns_are_found_by_name_or_by_position():
 def test_many_categories_are_coded_sparsely():
     coded = Columns().fit_transform(pd.DataFrame({"word": [f"w{n:02}" for n in range(50)]}))
     np.testing.assert_array_equal(coded.toarray(), np.eye(50))
+
+
+def test_a_similar_name_stands_in_only_if_nothing_else_could_be_meant():
+    columns = Columns(other_names=["P"]).fit(pd.DataFrame(X[:, :3], columns=["t", "T", "p"]))
+    for names, fault in [("tp", "lacks the columns 'T'"), ("tTP", "lacks.*'p'"), ("tTpp", "named")]:
+        with pytest.raises(ValueError, match=fault):
+            columns.transform(pd.DataFrame(X[:, : len(names)], columns=list(names)))
