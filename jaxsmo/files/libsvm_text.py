@@ -24,7 +24,7 @@ _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2000
 _BARE = re.compile(r"[-+.\w]*\s*(#.*)?")
 # Two pairs in a row, or a line with one. A table's "12:30:05" is neither.
 _ROW = re.compile(r"([^\s:;|,]+(,\d+)*\s+)?(qid:\d+\s+)?\d+:([^\s:]*\s+\d+:|[^\s,;:]+$)")
-_PAIR = re.compile(r"[-+.\w]+:[-+]?[.\d][^:]*")
+_PAIR = re.compile(r"([-+.\w]+:+|\d+=)[-+]?[.\d][^:]*")
 _TIME_OF_DAY = re.compile(r"[012]?\d:[0-5]\d")
 _FORM = "LIBSVM text has rows such as '1 2:0.5 7:1'. If this is a table, give --delimiter"
 # As in svm-train, only ASCII spaces part the fields, and they may follow a colon.

@@ -229,6 +229,8 @@ FAULTS = [
     ('"1 1:5 2:3"\n"0 1:4 2:1"\n', "line 1, column 1: the label"),
     ("1,2 1:5\n0,1 1:4\n", "line 1, column 1: the label '1,2'"),
     ("1 1:1_0\n", "line 1, column 3: .*'1_0'"),
+    ("1 1=5 2=3\n0 1=4 2=1\n", "line 1, column 3: expected index:value"),
+    ("1 1::5\n0 1::4\n", "line 1, column 3: the value of index 1"),
     (f"{2**53 + 1} 1:1\n{2**53} 1:2\n", "cannot keep labels"),
     (LIBSVM.replace("3:-2", "3:x"), "line 1, column 10: the value of index 3"),
     (LIBSVM.replace("1e3", "nan"), "line 2, column 4: .*'nan'"),
