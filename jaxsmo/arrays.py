@@ -34,8 +34,20 @@ def row_count(X: Any) -> int:
 
 
 def select(X: Any, index: Indices) -> Any:
-    """Return some rows of an array, a sparse matrix or a list of objects."""
-    return [X[i] for i in index] if isinstance(X, list) else X[index]
+    """Return some rows of an array, a sparse matrix, a data frame or a list of objects."""
+    if isinstance(X, list):
+        return [X[i] for i in index]
+    return X.iloc[index] if hasattr(X, "iloc") else X[index]
+
+
+def row_squares(X: Matrix) -> Floats:
+    """Return the (n,) squared norms of the rows, without a dense copy."""
+    if not is_sparse(X):
+        return np.asarray(np.einsum("nd,nd->n", X, X))
+    data, squares = X.data[: X.nnz], np.zeros(X.shape[0])
+    is_used = X.indptr[1:] > X.indptr[:-1]
+    squares[is_used] = np.add.reduceat(data * data, X.indptr[:-1][is_used])
+    return squares
 
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike, *, zero: bool = False) -> NDArray[Any]:

@@ -1,7 +1,6 @@
-"""Where programs run: the device, its compiler options and its memory."""
+"""Where programs run: the device, the settings that they need and its memory."""
 
 import functools
-import inspect
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,10 +12,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsmo.arrays import AnyArray, aligned
+from jaxsmo.compiler import as_one_kernel as as_one_kernel
+from jaxsmo.compiler import cpu_options, jitted
+from jaxsmo.forks import is_xla_lost
+from jaxsmo.jax_settings import standard_settings
+from jaxsmo.programs import programs_for
 from jaxsmo.threads import SPARE_THREADS
 
 T = TypeVar("T")
@@ -30,66 +33,27 @@ _CACHE_SHARE = 0.25
 _UNKNOWN_MEMORY = 4 << 30
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-# Left alone, XLA splits each reduction into a tree of small loops and hands elementwise work to
-# a library. Plain fused loops make a pair step four times as fast. They apply to our programs only.
-_DISABLED = "xla_disable_hlo_passes"
-_CPU_OPTIONS: dict[str, Any] = {
-    _DISABLED: "tree_reduction_rewriter",
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_parallel_codegen_split_count": 1,  # small programs compile sooner in one piece
-}
-# The pass that spreads each loop over the cores. On short loops they spend more than they save.
-_SPREADING = "cpu-parallel-task-assigner"
+
+def require_xla(work: str = "A fit") -> None:
+    """Raise in a forked process whose parent had started JAX, where `work` would never return."""
+    if is_xla_lost():
+        raise RuntimeError(
+            f"{work} needs JAX, which cannot run in a process that was forked after JAX had "
+            'started. Start the process with "spawn": multiprocessing.get_context("spawn").'
+        )
 
 
-@functools.cache
-def _cpu_options() -> dict[str, Any]:
-    """Return those of the tuning options that this version of XLA knows."""
-    options = dict(_CPU_OPTIONS)
-    while True:
-        try:
-            with jax.default_device(jax.local_devices(backend="cpu")[0]):
-                jax.jit(lambda: (), compiler_options=options).lower().compile()
-        except jax.errors.JaxRuntimeError as error:
-            unknown = [name for name in options if name in str(error)]
-            if not unknown:
-                return {}
-            del options[unknown[0]]
-        else:
-            return options
-
-
-def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """Have a CPU compile `function`, loops and all, as one routine, within a `Backend`'s program.
-
-    XLA does that by itself only for loops over a few bytes, and otherwise dispatches each operation
-    from a list. Such a routine can hold no sort, scatter or library call, so no matrix product.
-    """
-
-    @functools.wraps(function)
-    def marked(*arguments: Any) -> T:
-        if _cpu_options() != _CPU_OPTIONS:  # any operation might then become a library call
-            return function(*arguments)
-        (first, *rest), tree = jax.tree.flatten(jax.jit(function)(*arguments))
-        first = set_xla_metadata(first, xla_cpu_small_call=True, inlineable=False)  # type: ignore[no-untyped-call]
-        result: T = jax.tree.unflatten(tree, [first, *rest])
-        return result
-
-    return marked
-
-
-@functools.cache
-def _jitted(
-    function: Callable[..., T], is_cpu: bool, one_core: bool, **static: Any
-) -> Callable[..., T]:
-    bound = functools.wraps(function)(functools.partial(function, **static))
-    options = _cpu_options() if is_cpu else None
-    if one_core and options and _DISABLED in options:
-        options = options | {_DISABLED: f"{options[_DISABLED]},{_SPREADING}"}
-    if "spare" in inspect.signature(function).parameters:  # see `Backend.spare`
-        return jax.jit(bound, compiler_options=options, donate_argnums=0, keep_unused=True)
-    return jax.jit(bound, compiler_options=options)
+@contextmanager
+def refusing_jax(work: str) -> Iterator[None]:
+    """Run a user's code where XLA is lost. If it turns to JAX, raise as `require_xla` does."""
+    try:
+        # Programs are cached by this setting too, so even one that ran before needs a trace.
+        with jax.no_tracing(True):
+            yield
+    except RuntimeError as error:
+        if "no_tracing" in str(error):
+            require_xla(work)
+        raise
 
 
 # There is one shape of spare, so this holds a bounded amount: at most 100 MB for each thread.
@@ -125,6 +89,7 @@ class Backend:
     @classmethod
     def named(cls, platform: str | None = None, count: int = 1) -> "Backend":
         """Find `count` devices (-1 for all) of `platform`; `None` means JAX's default."""
+        require_xla()
         chosen = platform or jax.default_device.value
         first = [] if chosen is None or isinstance(chosen, str) else [chosen]
         try:
@@ -179,7 +144,7 @@ class Backend:
     @property
     def compiler_options(self) -> dict[str, Any] | None:
         """Options for an outermost `jax.jit` of the solver's loops on this device."""
-        return _cpu_options() if self.is_cpu else None
+        return cpu_options() if self.is_cpu else None
 
     @property
     def precise(self) -> "Backend":
@@ -198,7 +163,9 @@ class Backend:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Set JAX up for the solver, in this thread only and only for the moment."""
+        require_xla()
         with (
+            standard_settings(),
             jax.enable_x64(self.has_float64),
             jax.default_device(self.device),
             jax.default_matmul_precision("highest"),
@@ -212,8 +179,11 @@ class Backend:
 
         With `one_core`, a CPU's other cores are left to the caller's other threads.
         """
+        programs, key = programs_for(arguments), (function, self.is_cpu, one_core, *static.items())
         with self.scope():
-            result: T = _jitted(function, self.is_cpu, one_core, **static)(*arguments)
+            if key not in programs:
+                programs.setdefault(key, jitted(function, self.is_cpu, one_core, **static))
+            result: T = programs[key](*arguments)
         return result
 
     def run_split(

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from jaxsmo.jax_settings import standard_settings
+
 P = TypeVar("P")
 T = TypeVar("T")
 
@@ -22,7 +24,8 @@ _busy: set[int] = set()
 def _while_busy(work: Callable[[], T]) -> T:
     _busy.add(threading.get_ident())
     try:
-        return work()
+        with standard_settings():
+            return work()
     finally:
         _busy.discard(threading.get_ident())
 

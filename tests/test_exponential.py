@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsmo.exponential import decay
+from jaxsmo.kernels.exponential import decay
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,4 +1,6 @@
+import gc
 import itertools
+import pickle
 
 import jax
 import numpy as np
@@ -86,3 +88,23 @@ def test_a_traced_function_sees_every_column_and_its_current_closure(form):
         model = SVR(kernel=kernels.Function(mean_distance), tol=1e-8).fit(form(X), y)
         expected = SVR(gamma=setting["gamma"] / 4, tol=1e-8).fit(X, y).predict(X)
         assert_allclose(model.predict(X), expected, atol=1e-6)
+
+
+def test_the_programs_of_a_traced_function_end_with_its_model():
+    kernel, client = kernels.Function(lambda A, B: (A @ B.T + 1) ** 2), jax.devices()[0].client
+
+    def programs_after_a_fit():
+        SVC(kernel=kernel).fit(X, y).predict(X)
+        gc.collect()
+        return len(client.live_executables())
+
+    assert programs_after_a_fit() >= programs_after_a_fit()
+
+
+@pytest.mark.parametrize(("kernel", "K"), CASES)
+def test_numpy_rows_give_numpy_values_and_jax_rows_give_jax_values(kernel, K):
+    kernel = pickle.loads(pickle.dumps(kernel.astype(np.float64)))
+    in_numpy, in_jax = kernel(X, X), kernel(jax.numpy.asarray(X), jax.numpy.asarray(X))
+    assert type(in_numpy) is np.ndarray and isinstance(in_jax, jax.Array)
+    assert_allclose(in_numpy, K, atol=1e-14)
+    assert_allclose(in_jax, K, atol=1e-5)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from jaxsmo.termwise import absolute, summed
+from jaxsmo.kernels.operations import absolute
+from jaxsmo.kernels.termwise import summed
 
 generator = np.random.default_rng(0)
 

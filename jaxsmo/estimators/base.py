@@ -5,10 +5,12 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from jax import Array
 from scipy import sparse
 from sklearn import get_config
 from sklearn.base import BaseEstimator
@@ -20,9 +22,11 @@ from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend, host_memory
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.progress import progress_bar
+from jaxsmo.forks import is_xla_lost
 from jaxsmo.gram.base import merged, union
 from jaxsmo.gram.hosts import HostsMatrix, HostsSource
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed, subset
+from jaxsmo.jax_settings import standard_settings
 from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.models import outcome
 from jaxsmo.models.expansion import Expansion, Term
@@ -121,7 +125,8 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         """
         before = dict(vars(self))
         try:
-            self._fit(X, y, sample_weight)
+            with standard_settings():
+                self._fit(X, y, sample_weight)
         except BaseException:
             self.__dict__.clear()
             self.__dict__.update(before)
@@ -174,8 +179,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             deadline=time.monotonic() + (self.max_time or math.inf),
             cache_bytes=backend.cache_bytes(self.cache_size),
             shrinking=self.shrinking,
-            # Cut short, it would leave nothing.
-            may_use_primal=self.solver == "auto" and self.max_iter == -1 and not self.max_time,
+            may_use_primal=self.solver == "auto",
         )
 
     def _source(self, kernel: AnyKernel, X: Any, backend: Backend) -> Source:
@@ -319,7 +323,11 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             return finish(X.scores)
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        backend, is_dense = Backend.available(self.device), not is_sparse(self._expansion.vectors)
-        X = inputs.check_rows(self, X, reset=False, stays_on=backend if is_dense else None)
-        inputs.check_domain(self._expansion.kernel, X)
-        return self._expansion.apply(X, backend, finish, clearance)
+        may_stay = isinstance(X, Array) and not (
+            is_sparse(self._expansion.vectors) or is_xla_lost()
+        )
+        stays_on = Backend.available(self.device) if may_stay else None
+        with standard_settings() if may_stay else nullcontext():
+            X = inputs.check_rows(self, X, reset=False, stays_on=stays_on)
+            inputs.check_domain(self._expansion.kernel, X)
+        return self._expansion.apply(X, self.device, finish, clearance)

@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from jaxsmo import kernels
-from jaxsmo.arrays import Floats, Matrix, is_sparse, row_count
+from jaxsmo.arrays import Floats, Matrix, is_sparse, row_count, row_squares
 from jaxsmo.backend import Backend
 from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix, row_moments
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed
@@ -28,6 +28,8 @@ _UNSET = "deprecated"
 # A matrix is symmetric if it differs from its transpose by no more than float32 sums would.
 _ASYMMETRY = 1e-5
 _CHUNK_VALUES = 1 << 18
+# Squared norms within this factor of one keep their digits, and their sums cannot overflow.
+_LARGEST_SQUARE = 1e300
 
 
 def _is_number(value: Any, low: float, high: float = np.inf) -> bool:
@@ -114,12 +116,72 @@ def check_parameters(model: Any) -> None:
         raise ValueError("selection applies to solver='pairwise'; blocks use 'second_order'.")
 
 
-def _is_numeric_table(X: Any) -> bool:
+def _numeric_table(X: Any) -> np.ndarray | None:
     try:
         array = np.asarray(X)
     except ValueError:  # rows of different lengths
-        return False
-    return array.ndim == 2 and array.dtype.kind in "biuf"
+        return None
+    return array if array.ndim == 2 and array.dtype.kind in "biuf" else None
+
+
+def _canonical(X: Matrix) -> Matrix:
+    if is_sparse(X) and not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def _rows_for_callable(model: Any, X: Any, *, reset: bool) -> Any:
+    """Return X with its own type and dtype, changed only as far as picking rows requires."""
+    if sparse.issparse(X):
+        X = _canonical(X.tocsr())
+    elif isinstance(X, jax.Array) or (hasattr(X, "__array__") and not hasattr(X, "__getitem__")):
+        X = np.asarray(X)
+    elif not hasattr(X, "shape"):
+        X = list(X)
+    if not (getattr(X, "shape", True) and row_count(X)):
+        raise ValueError("X has no rows.")
+    if reset:
+        for name in ("n_features_in_", "feature_names_in_"):
+            vars(model).pop(name, None)
+    shape: tuple[int, ...] = getattr(X, "shape", ())
+    is_known = type(X) is np.ndarray and not hasattr(model, "feature_names_in_")
+    if len(shape) == 2 and not (is_known and shape[1] == getattr(model, "n_features_in_", None)):
+        validate_data(model, X, reset=reset, skip_check_array=True)  # the columns and their names
+    vectors = None if reset or not hasattr(model, "_expansion") else model._expansion.vectors
+    if isinstance(vectors, np.ndarray) and vectors.ndim == 2 and not hasattr(X, "dtype"):
+        # A kernel that was fitted on an array is written for one, on both sides.
+        table = _numeric_table(X)
+        if table is not None and isinstance(X, list):
+            validate_data(model, table, reset=False, skip_check_array=True)
+        return X if table is None else table
+    return X
+
+
+def _unnamed(model: Any, X: Any, *, reset: bool) -> Any:
+    """Return X without its column names if they are known to be right, and else `None`."""
+    if not hasattr(model, "feature_names_in_"):
+        return X
+    is_small_frame = hasattr(X, "iloc") and X.ndim == 2 and X.size <= _CHUNK_VALUES
+    if reset or not is_small_frame or X.columns.tolist() != model.feature_names_in_.tolist():
+        return None
+    return X.to_numpy()
+
+
+def _without_validation(X: Any) -> Matrix | None:
+    """Return a small, sound X as validation would, in a fraction of its time; else `None`."""
+    if type(X) in (sparse.csr_matrix, sparse.csr_array):
+        return X if X.ndim == 2 and _is_clean(X.data, 1) else None
+    if type(X) is list and len(X) == 1:
+        X = _numeric_table(X)
+    if (
+        type(X) is np.ndarray
+        and X.dtype.kind in "biuf"
+        and X.itemsize <= 8
+        and X.size <= _CHUNK_VALUES
+    ):
+        X = np.asarray(X, np.float64, order="C")
+    return X if _is_clean(X, 2) else None
 
 
 def _is_clean(array: Any, dimensions: int) -> bool:
@@ -154,7 +216,7 @@ def _is_finite(X: jax.Array) -> jax.Array:
 
 
 def check_rows(model: Any, X: Any, *, reset: bool, stays_on: Backend | None = None) -> Any:
-    """Return X as float64 rows or canonical CSR. A callable kernel may take any objects.
+    """Return X as float64 rows or canonical CSR. A callable kernel gets any objects, as given.
 
     Rows that are on the accelerator `stays_on` are left there.
     """
@@ -163,30 +225,22 @@ def check_rows(model: Any, X: Any, *, reset: bool, stays_on: Backend | None = No
         validate_data(model, X, reset=reset, skip_check_array=True)  # the number of columns
         return X
     kernel = model.kernel
-    is_function = callable(kernel) and not isinstance(kernel, kernels.Kernel)
-    had_objects = is_function and not reset and isinstance(model._expansion.vectors, list)
-    if is_function and not sparse.issparse(X) and (had_objects or not _is_numeric_table(X)):
-        if not row_count(X):
-            raise ValueError("X has no rows.")
-        return np.asarray(X) if hasattr(X, "shape") else list(X)
+    if callable(kernel) and not isinstance(kernel, kernels.Kernel):
+        return _rows_for_callable(model, X, reset=reset)
     if sparse.issparse(X) and kernel == "precomputed":
         raise TypeError("Sparse precomputed kernels are not supported: X must be dense.")
-    is_clean = _is_clean(X, 2) and not hasattr(model, "feature_names_in_")
-    if is_clean and reset:
-        model.n_features_in_ = X.shape[1]
-    if not is_clean or X.shape[1] != getattr(model, "n_features_in_", None):
-        try:
-            X = validate_data(
-                model, X, accept_sparse="csr", dtype=np.float64, order="C", reset=reset
-            )
-        except ValueError as error:
-            if "X" in str(error):
-                raise
-            raise ValueError(f"X is not valid: {error}") from error
-    if is_sparse(X) and not X.has_canonical_format:
-        X = X.copy()
-        X.sum_duplicates()
-    return X
+    clean = _without_validation(_unnamed(model, X, reset=reset))
+    if clean is not None and reset:
+        model.n_features_in_ = clean.shape[1]
+    if clean is not None and clean.shape[1] == getattr(model, "n_features_in_", None):
+        return _canonical(clean)
+    try:
+        X = validate_data(model, X, accept_sparse="csr", dtype=np.float64, order="C", reset=reset)
+    except ValueError as error:
+        if "X" in str(error):
+            raise
+        raise ValueError(f"X is not valid: {error}") from error
+    return _canonical(X)
 
 
 def check_weights(sample_weight: Any, count: int, *, may_be_all_zero: bool = False) -> Floats:
@@ -241,6 +295,9 @@ def make_kernel(model: Any, X: Any, weight: Floats) -> AnyKernel:
         for part in kernels.parts(kernel):
             if isinstance(part, kernels.Function):  # an old trace would keep what it closed over
                 part.function = functools.partial(part.function)
+            elif kernels.is_built_in(part):  # a forked child could not fetch them from a device
+                fields = vars(part)
+                fields |= {k: np.asarray(v) for k, v in fields.items() if isinstance(v, jax.Array)}
         return kernel
     if callable(name):
         return name  # type: ignore[no-any-return]
@@ -281,9 +338,20 @@ def _check_kernel_object(kernel: kernels.Kernel, width: int) -> None:
 
 
 def check_domain(kernel: AnyKernel, X: Any) -> None:
-    """Refuse rows on which the kernel is not defined."""
-    if any(isinstance(part, kernels.ChiSquared) for part in kernels.parts(kernel)) and X.min() < 0:
+    """Refuse rows on which the kernel is not defined, or would hide an overflow or underflow."""
+    kinds = {type(part) for part in kernels.parts(kernel)}
+    if any(issubclass(kind, kernels.ChiSquared) for kind in kinds) and X.min() < 0:
         raise ValueError("Negative values in data X: the chi-squared kernel takes none.")
+    divides = not kinds.isdisjoint((kernels.Cosine, kernels.Tanimoto))
+    if not (divides or kernels.Sigmoid in kinds):
+        return
+    with np.errstate(all="ignore"):
+        squares = X.moments(0.0)[1] if isinstance(X, RemoteMatrix) else row_squares(X)
+    if not squares.max() < _LARGEST_SQUARE:
+        raise ValueError("X holds values too large to square in float64. Scale X.")
+    tiny = np.flatnonzero(squares < 1 / _LARGEST_SQUARE)
+    if divides and len(tiny) and abs(X[tiny]).max() > 0:
+        raise ValueError("X holds rows too small to square in float64. Scale X.")
 
 
 def check_symmetry(source: Source) -> None:

@@ -6,6 +6,8 @@ from jaxsmo.arrays import Floats, Matrix, is_sparse
 
 # Rows that estimate the centre, which need only be roughly central.
 _CENTRE_ROWS = 100
+# Wide dense rows are fewer, down to so many, so that the sample has about this many values.
+_FEWEST_ROWS, _CENTRE_VALUES = 5, 1 << 22
 # A sparse column is centred if it is full and its median is this many deviations from zero.
 _OFF_CENTRE = 4
 
@@ -17,7 +19,10 @@ def _median(rows: Floats) -> Floats:
 
 def find_centre(X: Matrix) -> Floats | None:
     """Return a point amid the rows, or `None` for the origin. Sparse rows stay sparse."""
-    rows = X[:: max(X.shape[0] // _CENTRE_ROWS, 1)]
+    wanted = _CENTRE_ROWS
+    if not is_sparse(X):
+        wanted = min(wanted, max(_CENTRE_VALUES // X.shape[1], _FEWEST_ROWS))
+    rows = X[:: max(X.shape[0] // wanted, 1)]
     if not is_sparse(X):
         centre = _median(rows)
         return centre if centre.any() else None
@@ -34,9 +39,11 @@ def find_centre(X: Matrix) -> Floats | None:
 
 
 def centred(X: Matrix, centre: Floats | None) -> Matrix:
-    """Subtract a centre that is zero in all but a few columns."""
+    """Subtract a centre, which for sparse rows is zero in all but a few columns."""
     if centre is None:
         return X
+    if not is_sparse(X):
+        return X - centre
     columns, count = np.flatnonzero(centre), X.shape[0]
     pointers = np.arange(count + 1) * len(columns)
     entries = (np.tile(centre[columns], count), np.tile(columns, count), pointers)

@@ -57,7 +57,7 @@ def some_rows(rows: AnyArray, first: Array, count: int) -> AnyArray:
     return lax.dynamic_slice_in_dim(rows, first, count, allow_negative_indices=False)
 
 
-def dense_values(kernel: Kernel, left: AnyArray, right: AnyArray) -> Array:
+def dense_values(kernel: Kernel, left: AnyArray, right: AnyArray) -> AnyArray:
     """Return the kernel values between two operands, each coded or not."""
     if not (isinstance(left, Coded) and isinstance(right, Coded) and kernel.uses_dots()):
         return kernel(decoded(left), decoded(right))

@@ -19,7 +19,7 @@ from jaxsmo.arrays import (
 from jaxsmo.backend import Backend
 from jaxsmo.gram import codes
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
-from jaxsmo.gram.remote import DeviceMatrix
+from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix
 
 # Values converted at a time, so that the float64 intermediate stays in the processor's cache.
 _CHUNK_VALUES = 1 << 16
@@ -29,6 +29,8 @@ _WORTH_CODING, _STEP_ROWS = 64, 16
 _WIDE = 512
 # A tile's operand holds at most this many values, however wide the data.
 _OPERAND_VALUES = 1 << 23
+# Past this width, that leaves a tile too few rows for an efficient matrix product.
+VERY_WIDE = _OPERAND_VALUES // 256
 
 
 def standard_width(width: int) -> int:
@@ -67,10 +69,17 @@ class DenseRows:
             1 if backend.is_cpu else 8
         ):
             largest //= 2
-        self.row_tiles = (largest // 4, largest)
-        self.column_tiles = (largest // 32, largest // 8)
+        self.row_tiles: tuple[int, ...] = (largest // 4, largest)
+        self.column_tiles: tuple[int, ...] = (largest // 32, largest // 8)
         # Column tiles prepared together and summed on the device. It bounds memory and rounding.
         self.panel = 8
+        self.is_very_wide = (
+            backend.is_lone_cpu and width > VERY_WIDE and not isinstance(X, RemoteMatrix)
+        )
+        if self.is_very_wide:
+            height = bucket(_OPERAND_VALUES // (2 * width), 1)
+            self.row_tiles, self.column_tiles = (height,), (max(height // 4, 1),)
+            self.panel = 4
 
     @property
     def cost(self) -> float:
@@ -140,6 +149,21 @@ class DenseRows:
             np.take(self._table, index, axis=0, out=out[:count], mode="clip")
         out[count:used] = out[0]
         return out if self._step is None else codes.Coded(out, self._step)
+
+    def strip(self, index: Indices, columns: slice) -> Floats:
+        """Return some columns of the rows `index`, on a CPU, without padding."""
+        columns = slice(*columns.indices(self.X.shape[1]))
+        is_run = (np.diff(index) == 1).all()  # a view then needs no copy
+        rows = slice(index[0], index[-1] + 1) if is_run else index
+        if self._table is not None:
+            part = self._table[rows, columns]
+            return np.asarray(
+                part if self._step is None else codes.decoded(codes.Coded(part, self._step))
+            )
+        part = self.X[rows, columns]
+        part = part.toarray() if is_sparse(part) else part
+        part = part if self.centre is None else part - self.centre[columns]
+        return np.asarray(part, self.dtype)
 
     # Either side of a dense tile has the same form.
     take_columns = take

@@ -5,13 +5,16 @@ from jaxsmo.gram.looped import LoopedGram
 from jaxsmo.gram.sparse import SparseRows
 from jaxsmo.gram.threaded import ThreadedGram
 from jaxsmo.gram.tiled import Rows, TiledGram
+from jaxsmo.gram.wide import WideGram
 from jaxsmo.kernels import Kernel, Linear
 
 
 def tiled_gram(kernel: Kernel, left: Rows, right: Rows) -> TiledGram:
     """Return the matrix of `kernel` between `left` rows and `right` columns."""
     kind: type[TiledGram] = TiledGram
-    if isinstance(kernel, Linear):
+    if WideGram.suits(kernel, left) and WideGram.suits(kernel, right):
+        kind = WideGram
+    elif isinstance(kernel, Linear):
         kind = LoopedLinearGram if LoopedGram.suits(left) else LinearGram
     elif LoopedGram.suits(left):
         kind = LoopedGram

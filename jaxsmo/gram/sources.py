@@ -11,6 +11,7 @@ import numpy as np
 from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
+from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.dense import DenseRows, standard_width
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
@@ -20,6 +21,7 @@ from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form
 from jaxsmo.gram.tiled import Rows, tiles
 from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
+from jaxsmo.programs import hold_programs
 
 # A kernel object, or a function of two sets of rows that only the host can run.
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
@@ -28,9 +30,8 @@ AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
 _WORTH_MERGING = 0.1
 # float32 is tried only while magnitudes are within this factor of one, so it cannot overflow.
 _FLOAT32_RANGE = 1e6
-# Past this magnitude, |x|² + |z|² − 2 x · z leaves an RBF value no digits in float32. If it is
-# usual among the rows, too few are left in float64.
-_CANCELLING = 100.0
+# A larger hyperparameter could overflow float32 by itself.
+_LARGEST_PARAMETER = 1e30
 # Values up to which a table is converted to float64 at once, as small problems read it often.
 _SMALL_TABLE = 1 << 18
 # Past this, sums of kernel values could overflow float64.
@@ -57,7 +58,7 @@ class Source:
     ) -> None:
         X = in_faster_form(X) if isinstance(kernel, Kernel) else X
         self.kernel, self.X, self.backend = kernel, X, backend
-        self.count = row_count(X)
+        self.count, self._programs = row_count(X), hold_programs(kernel)
         self.is_linear = isinstance(kernel, Linear)
         self.is_tiled = isinstance(kernel, Kernel) and (not is_sparse(X) or kernel.uses_dots())
         self.centre: Floats | None = None
@@ -142,16 +143,12 @@ class Source:
         """The (n,) magnitudes of each RBF in the kernel that cancels too much for float32."""
         if not (isinstance(self.kernel, Kernel) and self.is_tiled):
             return []
-        squares, simple = self.keep(np.float32)[1], parts(self.kernel.astype(np.float64))
-        sizes = [part.magnitude(squares) for part in simple if isinstance(part, RBF)]
-        return [size for size in sizes if not size.max() < _CANCELLING]
+        return cancelling_magnitudes(self.kernel, self.keep(np.float32)[1])
 
     @cached_property
     def formula(self) -> AnyKernel:
         """The kernel, by a formula that is accurate on these rows."""
-        # The worst error is one far row's sum over the others, so a few outliers do little harm.
-        worst = (float(size.max()) * float(np.hypot.reduce(size)) for size in self._cancelling)
-        if all(error < _CANCELLING**2 * self.count**0.5 for error in worst):
+        if not needs_differences(self._cancelling):
             return self.kernel
         assert isinstance(self.kernel, Kernel)
         return self.kernel.without_cancellation()
@@ -163,6 +160,10 @@ class Source:
             return np.float64
         squares = self.keep(np.float32)[1]
         sizes = [self.magnitude.max(), np.sqrt(squares.max())]
+        assert isinstance(self.kernel, Kernel)
+        leaves = jax.tree.leaves(self.kernel.astype(np.float64))
+        if any(np.abs(leaf).max(initial=0) > _LARGEST_PARAMETER for leaf in leaves):
+            return np.float64
         if any(isinstance(part, Cosine | Tanimoto) for part in parts(self.kernel)):
             sizes.append(np.sqrt(squares.min()))  # these divide by it
         is_moderate = all(1 / _FLOAT32_RANGE < size < _FLOAT32_RANGE for size in sizes)
@@ -237,11 +238,11 @@ class Source:
         # Equal rows have equal norms, so sorting by those brings most of them together.
         squares = self.keep(np.float32)[1]
         order = np.argsort(squares, kind="stable")
-        repeats = 1 + np.flatnonzero(np.diff(squares[order]) == 0)
+        repeats = 1 + np.flatnonzero(squares[order[1:]] == squares[order[:-1]])
         if len(repeats) < _WORTH_MERGING * self.count:
             return None
         is_first = np.ones(self.count, bool)
-        for part, _ in tiles(len(repeats), (1024,)):
+        for part, _ in tiles(len(repeats), (max(_SMALL_TABLE // self.X.shape[1], 1),)):
             places = repeats[part]
             is_first[places] = (self.X[order[places]] != self.X[order[places - 1]]).any(1)
         originals = np.empty(self.count, np.intp)
@@ -270,10 +271,7 @@ class Source:
 
     def shifted_rows(self, rows: Indices | slice = slice(None)) -> Matrix:
         """Return some rows less the centre."""
-        centre = self.centre_for(np.float64)
-        if is_sparse(self.X):
-            return centred(self.X[rows], centre)
-        return self.X[rows] if centre is None else self.X[rows] - centre
+        return centred(self.X[rows], self.centre_for(np.float64))
 
     def intercept_shift(self, rows: Indices, weights: Floats) -> float:
         """Return what to add to a fitted intercept to undo the centring of the linear kernel."""

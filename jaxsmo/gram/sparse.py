@@ -11,7 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, is_sparse, padded
+from jaxsmo.arrays import (
+    AnyArray,
+    Floats,
+    Indices,
+    Matrix,
+    aligned,
+    bucket,
+    is_sparse,
+    padded,
+    row_squares,
+)
 from jaxsmo.backend import Backend, as_one_kernel
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
 from jaxsmo.loops import Span, Window, at, write_transposed
@@ -109,7 +119,7 @@ class Densified:
     def __init__(self, X: Matrix) -> None:
         self.matrix, self.shape = X, X.shape
 
-    def __getitem__(self, index: Indices | slice) -> Floats:
+    def __getitem__(self, index: Indices | slice | tuple[Indices | slice, slice]) -> Floats:
         return np.asarray(self.matrix[index].toarray())
 
 
@@ -143,8 +153,7 @@ class SparseRows:
         self._data = aligned((capacity,), dtype, zero=True)
         self._features[: X.nnz], self._data[: X.nnz] = features, data
         self._resident = backend.put((self._features, self._data))
-        self._squares, is_used = np.zeros(self.count), self._lengths > 0
-        self._squares[is_used] = np.add.reduceat(data * data, self._starts[is_used])
+        self._squares = row_squares(X)
         self.cost = _cost(X) * np.dtype(dtype).itemsize / 4
         longest, tile = np.sort(self._lengths)[::-1], _CPU_TILE if backend.is_cpu else 256
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:

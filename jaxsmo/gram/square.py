@@ -47,7 +47,7 @@ class Computed(NamedTuple):
         )
         return self._replace(squares=squares, columns=columns)
 
-    def diagonal(self, cut: Window) -> Array:
+    def diagonal(self, cut: Window) -> AnyArray:
         return self.kernel.from_dots(*[cut(self.squares)] * 3)
 
     def values(self, i: Array, cut: Window) -> Array:

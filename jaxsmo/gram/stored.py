@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Matrix, aligned, bucket, is_sparse
 from jaxsmo.gram.base import Gram
@@ -27,7 +26,7 @@ class _Lookup(Kernel):
     dots: AnyArray  # flat, so that tables of about the same size share their programs
     stride: AnyArray
 
-    def __call__(self, A: Array, B: Array) -> Array:
+    def __call__(self, A: AnyArray, B: AnyArray) -> AnyArray:
         index = (A[:, :1] * self.stride).astype(jnp.int32) + B[:, 0].astype(jnp.int32)
         dots = self.dots.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return self.kernel.from_dots(dots, A[:, 1:], B[:, 1])

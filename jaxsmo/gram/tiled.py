@@ -31,7 +31,7 @@ FEW_ROWS = 128
 _WORTH_A_THREAD = 2
 
 
-def _transposed_values(kernel: Kernel, left: Any, right: Any) -> Array:
+def _transposed_values(kernel: Kernel, left: Any, right: Any) -> AnyArray:
     """Return the (c, r) kernel values between a row operand and a column operand."""
     if isinstance(left, SparseOperand):
         return kernel.from_dots(sparse_dots(left, right), right.squares[:, None], left.squares)
@@ -46,12 +46,14 @@ def add_product(values: Array, weights: Array, total: Array) -> Array:
 
 def add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Array) -> Array:
     if isinstance(left, SparseOperand):
-        return total + (weights.T @ _transposed_values(kernel, left, right)).T
+        values: Array = _transposed_values(kernel, left, right)
+        return total + (weights.T @ values).T
     return add_product(dense_values(kernel, left, right), weights, total)
 
 
 def _blocks(kernel: Kernel, lanes: Array) -> Array:
-    return jax.vmap(lambda rows: kernel(rows, rows))(lanes)
+    blocks: Array = jax.vmap(lambda rows: kernel(rows, rows))(lanes)
+    return blocks
 
 
 def _joined_blocks(kernel: Kernel, rows: Array, *, lanes: int) -> Array:
@@ -117,7 +119,8 @@ class TiledGram(Gram):
         """Return the width of a tile for very few columns. In a fit only single ones are common."""
         if len(columns) == 1:
             return 1
-        return FEW if len(columns) <= FEW and self.left is not self.right else None
+        is_few = len(columns) <= FEW <= self.right.column_tiles[-1]
+        return FEW if is_few and self.left is not self.right else None
 
     def _panels(self, columns: Indices) -> Iterator[Panel]:
         narrow = self._narrow_tile(columns)
@@ -131,11 +134,11 @@ class TiledGram(Gram):
 
     def row_tiles(self, rows: Indices) -> Iterator[tuple[Places, Places, Any]]:
         """Yield tiles: which of `rows` each holds, where in it they stand, and its operand."""
-        is_few = len(rows) <= FEW_ROWS
+        is_few, sizes = len(rows) <= FEW_ROWS, self.left.row_tiles
         if isinstance(self.left, ShardedRows) and self.left.shards is not None and not is_few:
             yield from self.left.lay_out(rows)
             return
-        for part, size in tiles(len(rows), (FEW_ROWS,) if is_few else self.left.row_tiles):
+        for part, size in tiles(len(rows), (min(FEW_ROWS, sizes[-1]),) if is_few else sizes):
             yield part, slice(part.stop - part.start), self.left.take(rows[part], size)
 
     def _fill(self, out: Floats, panels: Iterable[Panel], rows: Indices) -> Floats:

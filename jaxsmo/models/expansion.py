@@ -1,4 +1,7 @@
-"""A fitted model's scores: weighted kernel values of its support vectors, evaluated in tiles."""
+"""A fitted model's scores: weighted kernel values of its support vectors.
+
+NumPy evaluates a few rows, and any number in a process that has lost XLA. Many rows go in tiles.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,14 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxsmo.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count
-from jaxsmo.backend import Backend
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count, select
+from jaxsmo.backend import Backend, require_xla
+from jaxsmo.forks import is_xla_lost
+from jaxsmo.gram.base import CALL_COST, Gram, Product
+from jaxsmo.gram.centres import centred, find_centre
+from jaxsmo.gram.dense import VERY_WIDE
+from jaxsmo.gram.direct import DirectValues, dense_dots, direct_cost
+from jaxsmo.gram.host import CalledTiles, tiled_columns
 from jaxsmo.gram.remote import RemoteMatrix
-from jaxsmo.gram.sources import AnyKernel, Source
+from jaxsmo.gram.sources import AnyKernel, Source, precomputed
 from jaxsmo.gram.sparse import in_faster_form
 from jaxsmo.gram.tiled import FEW, TiledGram
-from jaxsmo.kernels import Linear, Polynomial
+from jaxsmo.jax_settings import standard_settings
+from jaxsmo.kernels import Kernel, Linear, Polynomial, is_built_in
 
 # Scores, or input values, handled at a time.
 _CHUNK_VALUES = 1 << 23
@@ -38,7 +47,11 @@ class Term(NamedTuple):
 
 
 def _piece(X: Any, start: int, stop: int) -> Any:
-    return X.subset(np.arange(start, stop)) if isinstance(X, RemoteMatrix) else X[start:stop]
+    if stop - start == row_count(X):
+        return X
+    if isinstance(X, RemoteMatrix):
+        return X.subset(np.arange(start, stop))
+    return getattr(X, "iloc", X)[start:stop]
 
 
 def _dense_width(X: Any) -> int:
@@ -77,7 +90,16 @@ class Expansion:
     @cached_property
     def coef(self) -> Matrix:
         """The linear kernel's (p, d) weights of the columns."""
-        return self.weights @ self._source(Linear()).shifted_rows()
+        vectors = in_faster_form(self.vectors)
+        centre = find_centre(vectors) if self.is_balanced and row_count(vectors) else None
+        return self.weights @ centred(vectors[:], centre)
+
+    @cached_property
+    def _coef_by_column(self) -> Matrix:
+        """`coef` transposed, and dense if there is room: sparse products have a long start."""
+        if is_sparse(self.coef) and np.prod(self.coef.shape) > _CHUNK_VALUES:
+            return self.coef.T.tocsr()
+        return np.ascontiguousarray((self.coef.toarray() if is_sparse(self.coef) else self.coef).T)
 
     @cached_property
     def _has_coef(self) -> bool:
@@ -96,8 +118,68 @@ class Expansion:
         # Rows are made dense, a piece at a time, if the vectors are.
         return max(len(self.intercept), _dense_width(in_faster_form(self.vectors)))
 
-    def _source(self, kernel: AnyKernel, backend: Backend | None = None) -> Source:
-        return Source(kernel, self.vectors, backend or Backend.named(), may_shift=self.is_balanced)
+    @cached_property
+    def _direct(self) -> DirectValues:
+        assert isinstance(self.kernel, Kernel)
+        return DirectValues(self.kernel, self.vectors)
+
+    @cached_property
+    def _direct_cost(self) -> float:
+        """Nanoseconds for a row in NumPy, which cannot run a user's kernel object."""
+        assert isinstance(self.kernel, Kernel)
+        return direct_cost(self.kernel, self.vectors) if is_built_in(self.kernel) else np.inf
+
+    def _backend_for(self, X: Any, device: str | None) -> Backend | None:
+        """Return where to compute the scores of X in tiles, or `None` to leave them to NumPy."""
+        kernel, count = self.kernel, row_count(X)
+        if isinstance(X, RemoteMatrix):
+            return Backend.available(device)
+        if not isinstance(kernel, Kernel) or self._has_coef:
+            return None
+        if count * self._direct_cost < CALL_COST:
+            return None
+        if is_xla_lost() and self._direct_cost < np.inf:
+            return None
+        require_xla("This kernel")
+        backend = Backend.available(device)
+        # With so few rows or so many columns, reading the vectors is most of the work.
+        is_thin = count <= FEW or _dense_width(self.vectors) > VERY_WIDE
+        if is_thin and backend.is_cpu and self._direct_cost < np.inf and kernel.uses_dots():
+            return None
+        return backend
+
+    def _weigh(self, values: Callable[[Any], Floats], X: Any, height: int) -> Floats:
+        """Return the scores from the (rows, vectors) `values` of `height` rows at a time."""
+        count, terms = row_count(X), self.terms
+        scores = np.empty((count, len(self.intercept)))
+        for start in range(0, count, height):
+            piece = values(_piece(X, start, min(start + height, count)))
+            # A single term has every vector and output. A few rows stay off BLAS's threads.
+            is_dense = len(terms) == 1 and len(piece) > FEW
+            sums = piece @ terms[0].weights if is_dense else (self.weights @ piece.T).T
+            scores[start : start + height] = sums + self.intercept
+        return scores
+
+    def _in_numpy(self, X: Any, device: str | None) -> Floats:
+        kernel, vectors = self.kernel, self.vectors
+        if self._has_coef:
+            coef = self._coef_by_column
+            product: Matrix = X @ coef if is_sparse(X) or is_sparse(coef) else dense_dots(X, coef.T)
+            return np.asarray(
+                (product.toarray() if is_sparse(product) else product) + self.intercept
+            )
+        if isinstance(kernel, Kernel):
+            return self._weigh(self._direct, X, self._direct.height)
+        height = bucket(_CHUNK_VALUES // (4 * row_count(vectors)), 1)
+        if kernel is precomputed:
+            return self._weigh(lambda rows: rows.take(vectors, axis=1), X, height)
+        backend = None if is_xla_lost() else Backend.available(device).precise
+
+        def called(rows: Any) -> Floats:
+            numbers = np.arange(row_count(vectors)), np.arange(row_count(rows))
+            return tiled_columns(CalledTiles(kernel, rows, vectors, backend), *numbers).T
+
+        return self._weigh(called, X, height)
 
     @cached_property
     def _sources(self) -> dict[Backend, Source]:
@@ -106,8 +188,9 @@ class Expansion:
     def _source_on(self, backend: Backend) -> Source:
         if backend not in self._sources:
             kernel = Polynomial(degree=1) if isinstance(self.kernel, Linear) else self.kernel
-            self._sources[backend] = source = self._source(kernel, backend)
+            source = Source(kernel, self.vectors, backend, may_shift=self.is_balanced)
             source.keeping_float64()
+            self._sources[backend] = source
         return self._sources[backend]
 
     def _sum(self, gram: Gram, count: int) -> Floats:
@@ -120,28 +203,20 @@ class Expansion:
 
     def _exact(self, X: Any, backend: Backend) -> Floats:
         count, vectors = row_count(X), row_count(self.vectors)
-        if not vectors:
-            return np.tile(self.intercept, (count, 1))
-        is_remote = isinstance(X, RemoteMatrix)
-        if self._has_coef and not is_remote:
-            product = X @ self.coef.T
-            return np.asarray(
-                (product.toarray() if is_sparse(product) else product) + self.intercept
-            )
         source = self._source_on(backend)
         if count <= FEW and source.is_swappable:
             gram = source.gram(np.float64, X, swap=True)
             values = gram.columns(np.arange(count), np.arange(vectors))
             return np.asarray((self.weights @ values.T).T + self.intercept)
         gram = source.gram(np.float64, X)
-        if isinstance(gram, TiledGram) and (len(self.terms) > 1 or is_remote):
+        if isinstance(gram, TiledGram) and (len(self.terms) > 1 or isinstance(X, RemoteMatrix)):
             gram.left.keep()
         return self._sum(gram, count)
 
     def _decisive(self, X: Any, backend: Backend, clearance: Callable[[Floats], Floats]) -> Floats:
         """Return float32 scores, redone in float64 wherever rounding could change a decision."""
         count, vectors = row_count(X), row_count(self.vectors)
-        if self._has_coef or not vectors or count <= FEW:
+        if self._has_coef or count <= FEW:
             return self._exact(X, backend)
         source = self._source_on(backend)
         gram = source.fast
@@ -160,10 +235,31 @@ class Expansion:
             scores[doubtful] = self._exact(X[doubtful], backend)
         return scores
 
+    def _scores(
+        self, X: Any, device: str | None, clearance: Callable[[Floats], Floats] | None
+    ) -> Floats:
+        if not row_count(self.vectors):
+            return np.tile(self.intercept, (row_count(X), 1))
+        if (backend := self._backend_for(X, device)) is None:
+            return self._in_numpy(X, device)
+        with standard_settings():
+            if clearance is None:
+                return self._exact(X, backend)
+            return self._decisive(X, backend, clearance)
+
+    def _redo_overflows(self, X: Any, scores: Floats) -> None:
+        """Score by differences the rows whose squares overflow: their RBF values are just zero."""
+        kernel, rows = self.kernel, np.flatnonzero(~np.isfinite(scores).all(1))
+        if isinstance(kernel, Kernel) and is_built_in(kernel):
+            values = DirectValues(kernel.without_cancellation(), self.vectors)
+            scores[rows] = self._weigh(values, select(X, rows), values.height)
+        if not np.isfinite(scores).all():
+            raise ValueError("X holds values so large that the kernel overflows.")
+
     def apply(
         self,
         X: Any,
-        backend: Backend,
+        device: str | None,
         finish: Callable[[Floats], np.ndarray] = np.ascontiguousarray,
         clearance: Callable[[Floats], Floats] | None = None,
     ) -> np.ndarray:
@@ -177,12 +273,10 @@ class Expansion:
         step = bucket(max(_CHUNK_VALUES // per_row, 1), 1)
         pieces = []
         for start in range(0, count, step):
-            rows = _piece(X, start, min(start + step, count)) if count > step else X
-            if clearance is None:
-                scores = self._exact(rows, backend)
-            else:
-                scores = self._decisive(rows, backend, clearance)
-            if not np.isfinite(scores).all():
-                raise ValueError("X holds values so large that the kernel overflows.")
+            rows = _piece(X, start, min(start + step, count))
+            with np.errstate(over="ignore", invalid="ignore", under="ignore"):
+                scores = self._scores(rows, device, clearance)
+                if not np.isfinite(scores).all():
+                    self._redo_overflows(rows, scores)
             pieces.append(finish(scores))
         return np.concatenate(pieces)

@@ -111,11 +111,14 @@ def _primal_jobs(source: Source, problems: dict[int, DualProblem], settings: Set
     def attempt(team: list[DualProblem], quiet: Settings) -> list[Solution | None]:
         return [primal.solve(source, problem, quiet) for problem in team]
 
-    return [
-        _job([number], attempt, problems, settings)
+    suited = [
+        number
         for number, problem in problems.items()
         if not is_small(source, len(problem.sample)) and primal.suits(source, problem, settings)
     ]
+    share = settings.cache_bytes // max(min(len(suited), source.workers), 1)
+    settings = replace(settings, cache_bytes=share)
+    return [_job([number], attempt, problems, settings) for number in suited]
 
 
 def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:

@@ -4,6 +4,7 @@ Its gradient at θ is (w, 0) − pull − Aᵀβ, where θ is w followed by the 
 β is a clipped linear function of its row of Aθ.
 """
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,46 @@ _STEPS, _TRIALS = 30, 30
 _FLAT = 0.02
 # An offset's own curvature, as a share of one variable's: without any free one it has no other.
 _RIDGE = 1e-3
+# Values gathered at a time for the Hessian, or when the rows are not stored.
+_CHUNK_VALUES = 1 << 20
+
+
+class Rows:
+    """The rows of A for some variables: stored if they fit in `budget` bytes, else read again."""
+
+    def __init__(
+        self, read: Callable[[Indices], Floats], variables: Indices, width: int, budget: int
+    ) -> None:
+        self._read, self._variables, self._step = read, variables, _CHUNK_VALUES // width
+        self._stored = read(variables) if 8 * len(variables) * width <= budget else None
+
+    def _chunks(self, places: Indices) -> Iterator[tuple[Indices, Floats]]:
+        for start in range(0, len(places), self._step):
+            part = places[start : start + self._step]
+            yield (
+                part,
+                self._stored[part]
+                if self._stored is not None
+                else self._read(self._variables[part]),
+            )
+
+    def times(self, theta: Floats) -> Floats:
+        if self._stored is not None:
+            return self._stored @ theta
+        return np.concatenate([A @ theta for _, A in self._chunks(np.arange(len(self._variables)))])
+
+    def transposed_times(self, beta: Floats) -> Floats | float:
+        if self._stored is not None:
+            return beta @ self._stored
+        return sum(beta[part] @ A for part, A in self._chunks(np.flatnonzero(beta)))
+
+    def outer_sum(self, is_used: Mask, weights: Floats) -> Floats | float:
+        """Return the weighted sum of the used rows' outer products with themselves."""
+        total: Floats | float = 0.0
+        for part, A in self._chunks(np.flatnonzero(is_used)):
+            A *= np.sqrt(weights[part, None])
+            total += A.T @ A
+        return total
 
 
 class Ramps(NamedTuple):
@@ -60,14 +101,14 @@ def line_search(ramps: Ramps, scores: Floats, derivative: float, curvature: floa
 
 
 def minimise(
-    A: Floats, ramps: Ramps, theta: Floats, *, is_w: Mask, pull: Floats, enough: float
+    A: Rows, ramps: Ramps, theta: Floats, *, is_w: Mask, pull: Floats, enough: float
 ) -> tuple[Floats, int, bool]:
     """Return a better θ, the steps taken, and whether they ended at the minimum.
 
     A step that changes the scores by less than `enough`, on average, counts as the last.
     """
     ridge = np.diag(np.where(is_w, 1, _RIDGE * ramps.stiffness.mean()))
-    hessian, was_free, length = ridge.copy(), np.zeros(len(A), bool), 0.0
+    hessian, was_free, length = ridge.copy(), np.zeros(len(ramps.push), bool), 0.0
     for steps in range(_STEPS):
         beta = ramps.beta
         is_free = beta == ramps.push
@@ -75,17 +116,16 @@ def minimise(
         if not changes and length == 1:  # the last step was within one quadratic piece
             return theta, steps, True
         if changes > np.count_nonzero(is_free):
-            hessian, was_free = ridge.copy(), np.zeros(len(A), bool)
+            hessian, was_free = ridge.copy(), np.zeros_like(is_free)
         for sign, rows in ((1, is_free & ~was_free), (-1, was_free & ~is_free)):
-            weighted = A[rows] * np.sqrt(ramps.stiffness[rows, None])
-            hessian += sign * (weighted.T @ weighted)
-        was_free, gradient = is_free, is_w * theta - pull - beta @ A
+            hessian += sign * A.outer_sum(rows, ramps.stiffness)
+        was_free, gradient = is_free, is_w * theta - pull - A.transposed_times(beta)
         direction = np.linalg.solve(hessian, -gradient)
         if not gradient @ direction < 0:  # rounding is all that is left
             return theta, steps, True
-        scores = A @ direction
-        length = line_search(ramps, scores, gradient @ direction, direction**2 @ is_w)
+        scores = A.times(direction)
+        length = line_search(ramps, scores, float(gradient @ direction), direction**2 @ is_w)
         theta, ramps = theta + length * direction, ramps.moved(length * scores)
-        if length > 0.5 and max(length, 1) * np.sqrt(scores @ scores / len(A)) < enough:
+        if length > 0.5 and max(length, 1) * np.sqrt(scores @ scores / len(scores)) < enough:
             return theta, steps + 1, True
     return theta, _STEPS, False

@@ -10,14 +10,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices, Mask, Matrix
+from jaxsmo.arrays import Floats, Indices, Mask, Matrix, row_squares
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.sparse import Densified
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, make_feasible
 from jaxsmo.qp.solution import Solution, Status, conclude
 from jaxsmo.solvers import rounding
-from jaxsmo.solvers.piecewise import Ramps, line_search, minimise
+from jaxsmo.solvers.piecewise import Ramps, Rows, line_search, minimise
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import AIM, lottery
 
@@ -30,6 +30,8 @@ _NARROWING = 0.25
 # A stage ends at a step that moves the scores by this share of the width, until the gap is within
 # this multiple of `tol`. From there it is solved exactly.
 _ROUGH, _NEARLY_DONE = 0.1, 10
+# A stage that is solved exactly has settled when no score moves by this share of the width.
+_SETTLED = 1e-6
 # Rows are worked on if they are this many times the last change of the scores from moving.
 _REACH = 1.5
 # Passes over all rows, in all and for one stage, after which pair steps get the problem.
@@ -39,6 +41,8 @@ _PASSES, _STAGE_PASSES = 60, 8
 _FREE_PER_COLUMN, _SPARE = 2, 0.1
 # Values gathered at a time, so that they stay in the processor's cache.
 _CHUNK_VALUES = 1 << 15
+# Bytes of rows that a thread may copy whatever the cache's size, as it would need for tiles.
+_LEAST_BUDGET = 1 << 26
 
 
 def suits(source: Source, problem: DualProblem, settings: Settings) -> bool:
@@ -49,18 +53,22 @@ def suits(source: Source, problem: DualProblem, settings: Settings) -> bool:
     return bool(
         settings.may_use_primal
         and width <= min(_WIDEST, count / _FEWEST_PER_COLUMN)
-        and 8 * count * width * source.workers <= settings.cache_bytes
         and np.isfinite(problem.upper - problem.lower).all()
     )
 
 
 class _Design:
-    """The matrix A, with a variable's centred row and then its groups, without a copy of X."""
+    """The matrix A, with a variable's centred row and then its groups.
 
-    def __init__(self, source: Source, problem: DualProblem) -> None:
+    Its copies of rows stay within `budget` bytes.
+    """
+
+    def __init__(self, source: Source, problem: DualProblem, budget: int) -> None:
         X: Matrix = source.X.matrix if isinstance(source.X, Densified) else source.X
         self._sample, self._groups = problem.sample, problem.groups.astype(float)
-        if 2 * len(problem.sample) < source.count:
+        self._budget, size = budget, 8 * len(problem.sample) * X.shape[1]
+        if 2 * len(problem.sample) < source.count and 2 * size <= budget:
+            self._budget -= size
             X, self._sample = X[problem.sample], np.arange(len(problem.sample))
         self._X, self._dense = X, X if isinstance(X, np.ndarray) else Densified(X)
         self._width = width = X.shape[1]
@@ -76,6 +84,9 @@ class _Design:
         A[:, width:] = self._groups[:, variables].T
         return A
 
+    def some(self, variables: Indices) -> Rows:
+        return Rows(self.rows, variables, len(self.is_w), self._budget)
+
     def times(self, theta: Floats) -> Floats:
         w, offsets = theta[: self._width], theta[self._width :]
         return np.asarray((self._X @ w - self._centre @ w)[self._sample] + offsets @ self._groups)
@@ -89,17 +100,15 @@ class _Design:
 
     def rounding_scale(self) -> Floats:
         """Return each variable's; the centre counts, since it is subtracted after the products."""
-        X: Matrix = self._X
-        is_dense = self._dense is X
-        squares = np.einsum("nd,nd->n", X, X) if is_dense else X.power(2) @ np.ones(X.shape[1])
-        return np.asarray(np.sqrt(squares)[self._sample] + np.linalg.norm(self._centre))
+        norms = np.sqrt(row_squares(self._X))
+        return np.asarray(norms[self._sample] + np.linalg.norm(self._centre))
 
 
 class _Stages:
     """The state of one solve: θ, its errors less the offsets, and the present stage's `ramps`."""
 
-    def __init__(self, source: Source, problem: DualProblem) -> None:
-        self.problem, self.design, self.steps = problem, _Design(source, problem), 0
+    def __init__(self, source: Source, problem: DualProblem, budget: int) -> None:
+        self.problem, self.design, self.steps = problem, _Design(source, problem, budget), 0
         self.is_w, self._box = self.design.is_w, problem.upper - problem.lower
         self._sums = np.zeros(len(self.is_w))
         self._sums[~self.is_w] = problem.groups @ problem.start
@@ -118,7 +127,7 @@ class _Stages:
         self._is_near: Mask = np.zeros(len(beta), bool)
 
     def _minimise(
-        self, A: Floats, ramps: Ramps, theta: Floats, pull: Floats, enough: float
+        self, A: Rows, ramps: Ramps, theta: Floats, pull: Floats, enough: float
     ) -> tuple[Floats, bool]:
         theta, steps, is_done = minimise(A, ramps, theta, is_w=self.is_w, pull=pull, enough=enough)
         self.steps += steps
@@ -130,13 +139,13 @@ class _Stages:
         wanted = min(max(_SAMPLED_PER_COLUMN * len(self.is_w), _SAMPLED), count)
         some = np.sort(np.argpartition(lottery(problem.sample), wanted - 1)[:wanted])
         lower, upper = (bound[some] * (count / wanted) for bound in (problem.lower, problem.upper))
-        A, theta, beta = self.design.rows(some), np.zeros(len(self.is_w)), np.zeros(wanted)
+        A, theta, beta = self.design.some(some), np.zeros(len(self.is_w)), np.zeros(wanted)
         for width in (4 * self.width, self.width):
             stiffness = (upper - lower) / width
             at_zero = Ramps(beta + stiffness * problem.target[some], stiffness, lower, upper)
-            ramps = at_zero.moved(A @ theta)
+            ramps = at_zero.moved(A.times(theta))
             theta, _ = self._minimise(A, ramps, theta, -self._sums, _ROUGH * width)
-            beta = at_zero.moved(A @ theta).beta
+            beta = at_zero.moved(A.times(theta)).beta
         return theta
 
     def advance(self, *, is_rough: bool) -> bool:
@@ -150,8 +159,9 @@ class _Stages:
         self._is_near |= np.abs(ramps.push - beta) <= self.reach * ramps.stiffness
         self._is_near[np.abs(self.errors).argmin()] = True
         near = np.flatnonzero(self._is_near)
-        A, enough = self.design.rows(near), is_rough * _ROUGH * self.width
-        goal, is_done = self._minimise(A, ramps.take(near), theta, pull - beta[near] @ A, enough)
+        A, enough = self.design.some(near), is_rough * _ROUGH * self.width
+        far_pull = pull - A.transposed_times(beta[near])
+        goal, is_done = self._minimise(A, ramps.take(near), theta, far_pull, enough)
         direction = goal - theta
         scores = self.design.times(direction)
         derivative = direction @ (self.is_w * theta - pull)
@@ -180,26 +190,48 @@ class _Stages:
         free = np.count_nonzero(optimality.is_free(self.problem, beta))
         return bool(free > _FREE_PER_COLUMN * len(self.is_w) + _SPARE * np.count_nonzero(beta))
 
-    def solution(self, tol: float) -> Solution:
+    def solution(self, tol: float, otherwise: Status = Status.RUNNING) -> Solution:
         """Judge β from errors computed afresh."""
         problem, design = self.problem, self.design
         beta = make_feasible(problem, self.ramps.beta)
         errors = problem.target - design.times(self.is_w * design.transposed_times(beta))
         floor = rounding.gap_rounding(problem, design.rounding_scale(), beta)
-        return conclude(problem, beta, errors, tol=tol, rounding=floor, steps=self.steps)
+        return conclude(
+            problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=otherwise
+        )
+
+    def cut_short(self, tol: float) -> Solution | None:
+        """Finish the present stage exactly, since only then does β add up to w, and stop there."""
+        for _ in range(_STAGE_PASSES):
+            before = self.errors
+            self.advance(is_rough=False)
+            if np.abs(self.errors - before).max() < _SETTLED * self.width:
+                break
+        end = self.solution(tol, otherwise=Status.MAX_TIME)
+        return None if end.status == Status.NONFINITE else end
 
 
 def solve(source: Source, problem: DualProblem, settings: Settings) -> Solution | None:
-    """Return a verified solution of a problem that `suits` this method, if one is found."""
+    """Solve a problem that `suits` this method: verified, or as far as the deadline allows.
+
+    `None` leaves it to pair steps.
+    """
+    if not settings.steps_allowed:
+        return None
     gap, tol, failures = np.inf, settings.tol, 0
     with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
-        stages = _Stages(source, problem)
+        stages = _Stages(source, problem, max(settings.cache_bytes, _LEAST_BUDGET))
         for _ in range(_PASSES):
             settings.report(0, gap)
+            if settings.limit_reached(stages.steps) == Status.MAX_TIME:
+                return stages.cut_short(tol)
             if failures == _STAGE_PASSES:
                 break
             is_rough, failures = gap > _NEARLY_DONE * tol, failures + 1
-            if not stages.advance(is_rough=is_rough):
+            is_done = stages.advance(is_rough=is_rough)
+            if stages.steps > settings.max_steps:
+                break
+            if not is_done:
                 continue
             gap = stages.gap()
             if not gap <= AIM * tol:

@@ -5,7 +5,9 @@ from sklearn import svm
 from sklearn.exceptions import ConvergenceWarning
 
 import jaxsmo
-from jaxsmo.solvers import primal
+from jaxsmo import Status
+from jaxsmo.solvers import piecewise, primal
+from jaxsmo.solvers.settings import Settings
 from tests.truth import true_gap
 
 _r = np.random.default_rng(0)
@@ -60,9 +62,39 @@ def test_an_optimum_that_is_not_unique_keeps_few_support_vectors(model, y, most)
     assert model.fit(X, y).converged_ and len(model.support_) <= most
 
 
-def test_the_block_solver_and_limits_use_pair_steps(ends):
-    jaxsmo.SVC(kernel="linear", max_time=1000).fit(X, signal > 0)
+def test_the_block_solver_and_a_reached_max_iter_use_pair_steps(ends):
     jaxsmo.SVC(kernel="linear", solver="block").fit(X, signal > 0)
+    assert not ends
     with pytest.warns(ConvergenceWarning, match="max_iter"):
         assert jaxsmo.SVC(kernel="linear", max_iter=7).fit(X, signal > 0).n_iter_ == 7
-    assert not ends
+    assert ends == [None]
+
+
+@pytest.mark.parametrize("limit", [{"max_time": 3600}, {"max_iter": 10**6}, {"cache_size": 0.01}])
+def test_a_limit_that_is_not_reached_changes_nothing(limit, ends):
+    free, limited = (jaxsmo.SVC(kernel="linear", **p).fit(X, signal > 0) for p in ({}, limit))
+    assert len(ends) == 2 and None not in ends
+    assert limited.n_iter_ == free.n_iter_ and np.array_equal(limited.coef_, free.coef_)
+
+
+def test_rows_that_do_not_fit_the_cache_are_read_again_in_pieces(ends, monkeypatch):
+    sizes, rows = [], primal._Design.rows
+    monkeypatch.setattr(primal, "_LEAST_BUDGET", 0)
+    monkeypatch.setattr(piecewise, "_CHUNK_VALUES", 7 * 200)
+    monkeypatch.setattr(primal._Design, "rows", lambda s, v: sizes.append(len(v)) or rows(s, v))
+    model = jaxsmo.SVC(kernel="linear", cache_size=0.001).fit(X, signal > 0)
+    assert len(ends) == 1 and None not in ends and max(sizes) <= 200
+    assert model.converged_ and true_gap(model, X, signal > 0) <= 1e-3
+
+
+@pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR"])
+def test_a_deadline_during_newtons_method_leaves_a_usable_model(name, ends, monkeypatch):
+    y, Model = signal > 0 if "SVC" in name else signal, getattr(jaxsmo, name)
+    best = Model(kernel="linear").fit(X, y).score(X, y)
+    monkeypatch.setattr(
+        Settings, "limit_reached", lambda _, steps: Status.MAX_TIME if steps else Status.RUNNING
+    )
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model = Model(kernel="linear", max_time=3600).fit(X, y)
+    assert ends[-1].status == Status.MAX_TIME and model.score(X, y) > best - 0.01
+    assert true_gap(model, X, y) == pytest.approx(model.kkt_gap_, rel=1e-6)

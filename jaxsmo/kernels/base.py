@@ -1,30 +1,27 @@
-"""Kernel formulas.
-
-A kernel is a pytree whose leaves are its hyperparameters, so `jit`, `vmap` and `grad` see through
-it and a new `gamma` compiles nothing. It also has `get_params` and `set_params`, so a grid search
-reaches `kernel__gamma`. Add or multiply kernels with `+` and `*`.
-"""
+"""What every kernel has, and the kernels that are made of other kernels or of a function."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxsmo.arrays import AnyArray, namespace
-from jaxsmo.exponential import decay
-from jaxsmo.termwise import absolute, summed
+from jaxsmo.kernels.operations import dots, library
 
 K = TypeVar("K", bound="Kernel")
+# NumPy arrays give NumPy values, and JAX arrays give JAX values.
+V = TypeVar("V", bound=AnyArray)
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
 def kernel_class(cls: type[K]) -> type[K]:
     """Make a `Kernel` subclass a dataclass and a pytree of its fields."""
     fields = dataclasses.fields(dataclasses.dataclass(cls))  # type: ignore[arg-type]
+    if cls.__module__.startswith(f"{__package__}."):
+        cls.__module__ = __package__  # pickles then name it by its public path
     static = [field.name for field in fields if field.metadata.get("static")]
     leaves = [field.name for field in fields if field.name not in static]
 
@@ -40,16 +37,6 @@ def kernel_class(cls: type[K]) -> type[K]:
     return cls
 
 
-def dots(A: Array, B: Array) -> Array:
-    """Return A Bᵀ at full precision; accelerators default to fewer bits."""
-    return lax.dot_general(A, B, (((1,), (1,)), ((), ())), precision=lax.Precision.HIGHEST)
-
-
-def _ratio(top: Array, bottom: Array) -> Array:
-    """Divide, with 0 / 0 = 0 in both the value and the gradient."""
-    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), 0)
-
-
 class Kernel:
     """Base class. A subclass defines `__call__`, or `from_dots` if dot products suffice."""
 
@@ -58,11 +45,12 @@ class Kernel:
     # A value takes a term from each column, which costs far more than a matrix product does.
     is_termwise: ClassVar[bool] = False
 
-    def __call__(self, A: Array, B: Array) -> Array:
+    def __call__(self, A: V, B: V) -> V:
         """Return the (a, b) kernel values between the rows of A (a, d) and B (b, d)."""
-        return self.from_dots(dots(A, B), (A * A).sum(1)[:, None], (B * B).sum(1)[None, :])
+        dot: V = dots(A, B)
+        return self.from_dots(dot, (A * A).sum(1)[:, None], (B * B).sum(1)[None, :])
 
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+    def from_dots(self, dot: V, left: AnyArray, right: AnyArray) -> V:
         """Return the values from dot products and the squared norms of both sides."""
         raise NotImplementedError
 
@@ -70,7 +58,7 @@ class Kernel:
         """Whether `from_dots` gives this kernel. Sparse rows are fastest with one that does."""
         return type(self).from_dots is not Kernel.from_dots
 
-    def diagonal(self, A: Array) -> Array:
+    def diagonal(self, A: Array) -> AnyArray:
         """Return the (a,) values of each row with itself."""
         return jax.vmap(lambda row: self(row[None], row[None])[0, 0])(A)
 
@@ -124,141 +112,14 @@ class Kernel:
 
 
 @kernel_class
-class Linear(Kernel):
-    """x · z"""
-
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
-        return dot
-
-    def magnitude(self, squares: AnyArray) -> AnyArray:
-        return squares**0.5
-
-
-@kernel_class
-class Polynomial(Kernel):
-    """(gamma x · z + coef0) ^ degree"""
-
-    gamma: AnyArray = 1.0
-    coef0: AnyArray = 0.0
-    degree: int = dataclasses.field(default=3, metadata={"static": True})
-
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
-        return lax.integer_pow(self.gamma * dot + self.coef0, int(self.degree))
-
-    def magnitude(self, squares: AnyArray) -> AnyArray:
-        base = self.gamma * squares + abs(self.coef0)
-        return (max(self.degree, 1) * base**self.degree) ** 0.5
-
-
-@kernel_class
-class Sigmoid(Kernel):
-    """tanh(gamma x · z + coef0). It is not positive definite: a fit ends at a KKT point."""
-
-    gamma: AnyArray = 1.0
-    coef0: AnyArray = 0.0
-
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
-        return jnp.tanh(self.gamma * dot + self.coef0)
-
-    def magnitude(self, squares: AnyArray) -> AnyArray:
-        return (1 + self.gamma * squares) ** 0.5
-
-
-@kernel_class
-class RBF(Kernel):
-    """exp(−Σₖ gammaₖ (xₖ − zₖ)²), with one `gamma` or one per column."""
-
-    gamma: AnyArray = 1.0
-    is_stationary: ClassVar[bool] = True
-
-    def __call__(self, A: Array, B: Array) -> Array:
-        if self.uses_dots():
-            return super().__call__(A, B)
-        scaled = A * self.gamma
-        left, right = (scaled * A).sum(1), (B * self.gamma * B).sum(1)
-        return RBF(1.0).from_dots(dots(scaled, B), left[:, None], right[None, :])
-
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
-        distance = left + right - 2 * dot
-        return decay(-self.gamma * jnp.where(distance > 0, distance, 0))
-
-    def uses_dots(self) -> bool:
-        return np.ndim(self.gamma) == 0
-
-    def magnitude(self, squares: AnyArray) -> AnyArray:
-        return (1 + 2 * namespace(squares).asarray(self.gamma).max() * squares) ** 0.5
-
-    def without_cancellation(self) -> Kernel:
-        return _RBFByDifferences(self.gamma)
-
-
-@kernel_class
-class _RBFByDifferences(Kernel):
-    gamma: AnyArray
-    is_stationary: ClassVar[bool] = True
-    is_termwise: ClassVar[bool] = True
-
-    def __call__(self, A: Array, B: Array) -> Array:
-        return decay(-summed(lambda a, b: (a - b) ** 2, self.gamma, A, B))
-
-
-@kernel_class
-class Laplacian(Kernel):
-    """exp(−Σₖ gammaₖ |xₖ − zₖ|), with one `gamma` or one per column."""
-
-    gamma: AnyArray = 1.0
-    is_stationary: ClassVar[bool] = True
-    is_termwise: ClassVar[bool] = True
-
-    def __call__(self, A: Array, B: Array) -> Array:
-        return decay(-summed(lambda a, b: absolute(a - b), self.gamma, A, B))
-
-
-@kernel_class
-class ChiSquared(Kernel):
-    """exp(−gamma Σₖ (xₖ − zₖ)² / (xₖ + zₖ)), for non-negative rows such as histograms."""
-
-    gamma: AnyArray = 1.0
-    is_termwise: ClassVar[bool] = True
-
-    def __call__(self, A: Array, B: Array) -> Array:
-        return jnp.exp(-summed(lambda a, b: _ratio((a - b) ** 2, a + b), self.gamma, A, B))
-
-
-@kernel_class
-class Cosine(Kernel):
-    """x · z / (|x| |z|), and 0 for a row of zeros."""
-
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
-        def inverse_norm(squares: Array) -> Array:
-            return lax.rsqrt(jnp.where(squares > 0, squares, 1))
-
-        return dot * inverse_norm(left) * inverse_norm(right)
-
-    def magnitude(self, squares: AnyArray) -> AnyArray:
-        return namespace(squares).ones_like(squares)
-
-
-@kernel_class
-class Tanimoto(Kernel):
-    """x · z / (|x|² + |z|² − x · z), and 0 between two rows of zeros."""
-
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
-        return _ratio(dot, left + right - dot)
-
-    def magnitude(self, squares: AnyArray) -> AnyArray:
-        return namespace(squares).ones_like(squares)
-
-
-@kernel_class
 class Constant(Kernel):
     """The same `value` for every pair: `2.0 * RBF()` is a product with one."""
 
     value: AnyArray = 1.0
     is_stationary: ClassVar[bool] = True
 
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
-        return jnp.zeros_like(dot) + jnp.asarray(self.value)
+    def from_dots(self, dot: AnyArray, left: AnyArray, right: AnyArray) -> AnyArray:
+        return library(dot).zeros_like(dot) + self.value
 
     def magnitude(self, squares: AnyArray) -> AnyArray:
         return namespace(squares).ones_like(squares) * abs(self.value) ** 0.5
@@ -272,12 +133,12 @@ class _Combination(Kernel):
     def _combine(self, first: AnyArray, second: AnyArray) -> AnyArray:
         raise NotImplementedError
 
-    def __call__(self, A: Array, B: Array) -> Array:
-        return jnp.asarray(self._combine(self.first(A, B), self.second(A, B)))
+    def __call__(self, A: AnyArray, B: AnyArray) -> AnyArray:
+        return self._combine(self.first(A, B), self.second(A, B))
 
-    def from_dots(self, dot: Array, left: Array, right: Array) -> Array:
+    def from_dots(self, dot: AnyArray, left: AnyArray, right: AnyArray) -> AnyArray:
         parts = (part.from_dots(dot, left, right) for part in (self.first, self.second))
-        return jnp.asarray(self._combine(*parts))
+        return self._combine(*parts)
 
     def uses_dots(self) -> bool:
         return self.first.uses_dots() and self.second.uses_dots()
@@ -317,15 +178,18 @@ class Function(Kernel):
 
     function: Callable[[Array, Array], Array] = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, A: Array, B: Array) -> Array:
+    def __call__(self, A: AnyArray, B: AnyArray) -> AnyArray:
         with jax.default_matmul_precision("highest"):
             return self.function(A, B)
 
 
 def is_built_in(kernel: Any) -> bool:
-    """Whether a kernel is made of this module's formulas alone, whose properties are known."""
+    """Whether a kernel is made of the built-in formulas alone.
+
+    Their properties are known, and they run in NumPy too.
+    """
     return all(
-        type(part).__module__ == __name__ and not isinstance(part, Function)
+        type(part).__module__ == __package__ and not isinstance(part, Function)
         for part in parts(kernel)
     )
 

@@ -1,27 +1,23 @@
 """Sums over the columns for every pair of rows, for kernels that no matrix product gives."""
 
+import itertools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo.arrays import AnyArray, Floats
+from jaxsmo.kernels.operations import library
 
-Term = Callable[[Array, Array], Array]
+Term = Callable[[AnyArray, AnyArray], AnyArray]
 
 # A CPU does best with one column of many pairs in a vector register, which XLA gives it for only
 # so many columns at a time. On wide rows, the passes over the running sums would cost more.
 _GROUP, _WIDE = 8, 128
-
-
-@jax.custom_jvp
-def absolute(x: Array) -> Array:
-    """Return |x|. Unlike `abs` it has slope 0 at a tie, as central differences do."""
-    return jnp.abs(x)
-
-
-absolute.defjvps(lambda tangent, _, x: jnp.sign(x) * tangent)
+# Terms that NumPy holds at a time, so that they stay in the processor's cache.
+_CHUNK_VALUES = 1 << 15
 
 
 def _grouped(array: Array) -> Array:
@@ -30,15 +26,28 @@ def _grouped(array: Array) -> Array:
     return jnp.pad(array.T, padding).reshape(-1, _GROUP, *array.shape[:-1])
 
 
-def summed(term: Term, weights: AnyArray, A: Array, B: Array) -> Array:
+def _summed_in_numpy(term: Term, weights: Floats, A: Floats, B: Floats) -> Floats:
+    sums = np.empty((len(A), len(B)), np.result_type(A, B, np.float32))
+    pairs = max(_CHUNK_VALUES // max(A.shape[1], 1), 1)
+    across = max(min(pairs, len(B)), 1)
+    down = pairs // across
+    for top, left in itertools.product(range(0, len(A), down), range(0, len(B), across)):
+        rows, columns = slice(top, top + down), slice(left, left + across)
+        sums[rows, columns] = np.einsum("abd,d->ab", term(A[rows, None], B[columns]), weights)
+    return sums
+
+
+def summed(term: Term, weights: AnyArray, A: AnyArray, B: AnyArray) -> AnyArray:
     """Return the (a, b) sums Σₖ weightsₖ term(Aₖ, Bₖ), for one weight or (d,) of them.
 
     The term of two zeros must be zero.
     """
+    if library(A, B, weights) is np:
+        return _summed_in_numpy(term, np.full(A.shape[1], weights), A, B)
     dtype = jnp.result_type(A, B, weights, float)
     operands = [jnp.asarray(x, dtype) for x in (A, B, jnp.broadcast_to(weights, A.shape[1:]))]
 
-    def at_once(A: Array, B: Array, weights: Array) -> Array:
+    def at_once(A: Array, B: Array, weights: Array) -> AnyArray:
         return (weights * term(A[:, None], B)).sum(-1)  # XLA fuses away the 3-D array
 
     def in_groups(*operands: Array) -> Array:
