@@ -43,8 +43,13 @@ def cpu_options() -> dict[str, Any]:
             return options
 
 
-def _reading_all(function: Callable[..., T]) -> Callable[..., T]:
-    """Make a result depend on every argument, though no value changes.
+def _holds_kernel(argument: Any) -> bool:
+    nodes = jax.tree.leaves(argument, lambda node: isinstance(node, Kernel))
+    return any(isinstance(node, Kernel) for node in nodes)
+
+
+def _reading_kernels(function: Callable[..., T]) -> Callable[..., T]:
+    """Make a result depend on all of each argument that holds a kernel. No value changes.
 
     XLA aborts the process if a routine ignores an argument, as a constant kernel ignores its rows.
     """
@@ -52,9 +57,9 @@ def _reading_all(function: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(function)
     def reading(*arguments: Any) -> T:
         results, tree = jax.tree.flatten(function(*arguments))
-        nodes = jax.tree.leaves(arguments, lambda node: isinstance(node, Kernel))
-        if any(isinstance(node, Kernel) for node in nodes):
-            leaves = [leaf for leaf in jax.tree.leaves(arguments) if leaf.size]
+        # Reading any other argument, such as a store that was written in place, could copy it.
+        held = jax.tree.leaves([argument for argument in arguments if _holds_kernel(argument)])
+        if leaves := [leaf for leaf in held if leaf.size]:
             total = sum(leaf[(0,) * leaf.ndim].astype(np.float32) for leaf in leaves)
             place = int(np.argmin([result.size for result in results]))
             smallest, is_never = results[place], (total < 0) & (total > 0)
@@ -76,7 +81,7 @@ def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
     def marked(*arguments: Any) -> T:
         if cpu_options() != _CPU_OPTIONS:  # any operation might then become a library call
             return function(*arguments)
-        (first, *rest), tree = jax.tree.flatten(jax.jit(_reading_all(function))(*arguments))
+        (first, *rest), tree = jax.tree.flatten(jax.jit(_reading_kernels(function))(*arguments))
         first = set_xla_metadata(first, xla_cpu_small_call=True, inlineable=False)  # type: ignore[no-untyped-call]
         result: T = jax.tree.unflatten(tree, [first, *rest])
         return result

@@ -6,7 +6,6 @@ from jaxsmo.arrays import Floats, Matrix, is_sparse, row_squares
 from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.host import densified_tiles, tiled_columns
-from jaxsmo.gram.tiled import FEW
 from jaxsmo.kernels import RBF, Kernel, parts
 
 # Values made at a time stay in the processor's cache, but a matrix product needs so many rows.
@@ -16,6 +15,8 @@ _SPREAD_VALUES = 1 << 22
 # OpenBLAS keeps a product to one thread up to so many multiply-adds, and a dot product up to this
 # length.
 _ONE_THREAD, _LONGEST_DOT = 1 << 18, 10_000
+# Rows up to which those threads gain little.
+_SHORT = 16
 # Centring copies the vectors, so it must make their squared norms at least this many times smaller.
 _WORTH_CENTRING = 10
 # Nanoseconds for a value, and for an entry of a vector: in a matrix product, in a sum of terms, in
@@ -28,11 +29,11 @@ def dense_dots(X: Floats, vectors: Floats) -> Floats:
 
     BLAS would share a long product among threads, and on a busy machine wait milliseconds for them.
     """
-    if len(X) > FEW or len(X) * vectors.size <= _ONE_THREAD:
+    if len(X) > _SHORT or len(X) * vectors.size <= _ONE_THREAD:
         return X @ vectors.T
     if X.shape[1] > _LONGEST_DOT:
         return np.asarray(np.einsum("nd,vd->nv", X, vectors))
-    step = _ONE_THREAD // X.size
+    step = max(_ONE_THREAD // X.size, 1)
     return np.hstack([X @ vectors[at : at + step].T for at in range(0, len(vectors), step)])
 
 
