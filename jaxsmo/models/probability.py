@@ -1,7 +1,7 @@
 """Probabilities from scores: Platt's sigmoid, and the coupling of one-vs-one estimates."""
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from jaxsmo.arrays import Floats, Indices, Mask
 from jaxsmo.models.multiclass import class_pairs
@@ -9,6 +9,8 @@ from jaxsmo.models.multiclass import class_pairs
 FOLDS = 5
 # Pairwise estimates stay this far from 0 and 1, which keeps the coupling's system regular.
 _SMALLEST = 1e-7
+# The flattest sigmoid is as good as constant, yet still ranks rows as their scores do.
+_FLATTEST = -1e-6
 
 
 def deal_folds(is_positive: Mask, generator: np.random.RandomState) -> Indices:
@@ -25,6 +27,7 @@ def fit_sigmoid(scores: Floats, is_positive: Mask, weight: Floats) -> tuple[floa
     """Return A and B of P(positive) = 1 / (1 + exp(A · score + B)), by damped Newton steps.
 
     As Platt proposed, the targets are drawn in from 0 and 1 by one imagined row of each class.
+    A is negative, so that the probability rises with the score.
     """
     positives, negatives = weight[is_positive].sum(), weight[~is_positive].sum()
     target = np.where(is_positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
@@ -48,7 +51,11 @@ def fit_sigmoid(scores: Floats, is_positive: Mask, weight: Floats) -> tuple[floa
         while loss(point - step) > current:
             step /= 2
         point = point - step
-    return float(point[0]) / unit, float(point[1])
+    if point[0] / unit < _FLATTEST:
+        return float(point[0]) / unit, float(point[1])
+    # Held-out scores can oppose the labels by chance. The loss is convex, so the best sigmoid that
+    # does not fall is then the flat one.
+    return _FLATTEST, float(-logit(share @ target))
 
 
 def couple(first_wins: Floats, classes: int) -> Floats:
