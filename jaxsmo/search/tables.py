@@ -1,6 +1,8 @@
 """The rows that many fits share: validated once, and passed once through a pipeline's steps."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,7 +18,19 @@ from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.gram.remote import row_moments
 from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.gram.stored import StoredDots
+from jaxsmo.search.failures import is_out_of_memory
 from jaxsmo.search.folds import Fold, take, take_params
+
+
+@contextmanager
+def _callers_steps() -> Iterator[None]:
+    """Mark whatever a pipeline's earlier steps raise as the failure of a fit."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise ValueError("A step of the pipeline failed.") from error
 
 
 class _Recorder(BaseEstimator):  # type: ignore[misc]
@@ -105,13 +119,15 @@ class TransformedTable(Table):
         name, model = self._pipeline.steps[-1]
         self._pipeline.steps = [*self._pipeline.steps[:-1], (name, recorder := _Recorder(model))]
         params = take_params(params, fold.train, row_count(X))
-        self._pipeline.fit(take(X, fold.train), take(fold.y, fold.train), **params)
+        with _callers_steps():
+            self._pipeline.fit(take(X, fold.train), take(fold.y, fold.train), **params)
         (rows, params), recorder.seen_ = recorder.seen_, (None, {})
         super().__init__(model, rows, **params)
         parts = [self.X]
         for part in np.split(scored, [len(fold.test)]):
             if len(part):
-                rows = self._pipeline.predict(take(X, part))
+                with _callers_steps():
+                    rows = self._pipeline.predict(take(X, part))
                 parts.append(inputs.check_rows(self._probe, rows, reset=False))
         if isinstance(self.X, list):
             self.X = [row for part in parts for row in part]

@@ -1,7 +1,7 @@
 """Fits many candidates on many folds, in batches. All model selection goes through here.
 
-A fit that a batch does not bring to a verified optimum, for whatever reason, is done again by
-itself. It then raises or warns exactly as `fit` does, and spoils no other.
+A fit that a batch refuses, or does not bring to a verified optimum, is done again by itself. It
+then raises or warns exactly as `fit` does, and spoils no other. Any other error ends the search.
 """
 
 import itertools
@@ -23,6 +23,7 @@ from jaxsmo.backend import Backend
 from jaxsmo.estimators.base import Scored
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.search.candidates import Candidate, grouped
+from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
 from jaxsmo.search.families import Batch, Crew, Job, Poser, batches
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
 from jaxsmo.search.tables import Table, TransformedTable
@@ -53,12 +54,11 @@ class Trial(NamedTuple):
     error: Exception | None = None
 
 
-class _Single(NamedTuple):
-    """A fit that takes no part in a batch."""
+class _Singles(NamedTuple):
+    """Fits that take no part in a batch, and the `error` that kept them out of one, if any did."""
 
-    candidate: Candidate
-    number: int
-    fold: Fold
+    fits: list[tuple[Candidate, int, Fold]]
+    error: Exception | None = None
 
 
 @dataclass
@@ -102,8 +102,8 @@ class Trials:
 
         try:
             for work in self._plan(folds, in_flight=2 * threads):
-                if isinstance(work, _Single):
-                    yield self._fit(*work)
+                if isinstance(work, _Singles):
+                    yield from self._fit_each(work)
                     continue
                 running.append((work, pool.submit(solve, work)))
                 if len(running) == 2 * threads:
@@ -114,20 +114,28 @@ class Trials:
             crew.stop.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _plan(self, folds: Iterable[Fold], in_flight: int) -> Iterator[Batch | _Single]:
+    def _plan(self, folds: Iterable[Fold], in_flight: int) -> Iterator[Batch | _Singles]:
         groups = grouped(self.candidates, lambda c: c.table_key if c.is_batched else None)
         numbered = enumerate(folds)
-        tables: dict[int, Table | None] = {}
+        tables: dict[int, Table] = {}
         while some := list(itertools.islice(numbered, _FOLDS)):
             for place, group in enumerate(groups):
-                if group[0].is_batched and group[0].estimator is not group[0].model:
-                    for number, fold in some:
-                        table = self._table(group, fold)
-                        yield from self._batches(table, group, [(number, fold)], in_flight)
-                else:
-                    if place not in tables:
-                        tables[place] = self._table(group, None)
-                    yield from self._batches(tables[place], group, some, in_flight)
+                if not group[0].is_batched:
+                    yield _singles(group, some)
+                    continue
+                model = group[0].model
+                is_pipeline = group[0].estimator is not model
+                for sharers in [[one] for one in some] if is_pipeline else [some]:
+                    try:
+                        if is_pipeline:
+                            table = self._transformed(group, sharers[0][1])
+                        else:
+                            table = tables.get(place) or Table(model, self.X, **self.params)
+                            tables[place] = table
+                    except Exception as error:
+                        yield _singles(group, sharers, error)
+                    else:
+                        yield from self._batches(table, group, sharers, in_flight)
 
     def _needs_model(self, candidate: Candidate) -> bool:
         return self.needs_model or wants_probability(candidate.model)
@@ -135,30 +143,16 @@ class Trials:
     def _scored(self, fold: Fold) -> tuple[Indices, ...]:
         return (fold.test, fold.train) if self.scores_train else (fold.test,)
 
-    def _table(self, group: list[Candidate], fold: Fold | None) -> Table | None:
-        """Return the rows of a group's models, for one fold if they end a pipeline."""
-        if not group[0].is_batched:
-            return None
-        try:
-            if fold is None:
-                return Table(group[0].model, self.X, **self.params)
-            scored = np.concatenate(self._scored(fold))
-            scored = scored[:0] if all(map(self._needs_model, group)) else scored
-            return TransformedTable(group[0].estimator, self.X, fold, self.params, scored)
-        except Exception:
-            return None
+    def _transformed(self, group: list[Candidate], fold: Fold) -> Table:
+        """Return one fold's rows for the models that end a group's pipelines."""
+        scored = np.concatenate(self._scored(fold))
+        scored = scored[:0] if all(map(self._needs_model, group)) else scored
+        return TransformedTable(group[0].estimator, self.X, fold, self.params, scored)
 
     def _batches(
-        self,
-        table: Table | None,
-        group: list[Candidate],
-        folds: list[tuple[int, Fold]],
-        in_flight: int,
-    ) -> Iterator[Batch | _Single]:
+        self, table: Table, group: list[Candidate], folds: list[tuple[int, Fold]], in_flight: int
+    ) -> Iterator[Batch | _Singles]:
         """Pose the jobs, and cut them so that `in_flight` batches fit the budget together."""
-        if table is None:
-            yield from (_Single(candidate, *fold) for fold in folds for candidate in group)
-            return
         families = grouped(group, lambda candidate: candidate.family_key)
         # Grids tend to ascend in gamma and so in work, and the longest batch should start first.
         for family in reversed(families):
@@ -170,8 +164,8 @@ class Trials:
             for (number, fold), candidate in itertools.product(folds, family):
                 try:
                     jobs.append(poser.job(candidate, number, fold, self._needs_model(candidate)))
-                except Exception:
-                    yield _Single(candidate, number, fold)
+                except Exception as error:
+                    yield _Singles([(candidate, number, fold)], error)
                     continue
                 problems += len(jobs[-1].rung.problems)
                 if problems >= room:
@@ -180,11 +174,13 @@ class Trials:
             yield from _seal(table, jobs, len(families))
 
     def _collect(self, batch: Batch, future: Future[None]) -> Iterator[Trial]:
-        has_failed = future.exception() is not None
+        error = future.exception()
+        if error is not None and not is_a_fits_own(error, batch.jobs[0].candidate):
+            raise error
         seconds = batch.seconds / len(batch.jobs)
         for job in batch.jobs:
             fold = job.fold
-            if has_failed or not job.is_solved:
+            if error is not None or not job.is_solved:
                 yield self._fit(job.candidate, job.number, fold)
                 continue
             if job.needs_model:
@@ -210,19 +206,41 @@ class Trials:
             for rows in self._scored(fold)
         )
 
+    def _fit_each(self, singles: _Singles) -> Iterator[Trial]:
+        """Fit one by one, and raise the shared work's error unless it is some fit's own."""
+        error = singles.error
+        is_explained = error is None or is_a_fits_own(error, singles.fits[0][0])
+        # Input of the wrong type is refused with a `TypeError`, which a fit must then repeat.
+        if error is not None and not (is_explained or isinstance(error, TypeError)):
+            raise error
+        for fit in singles.fits:
+            trial = self._fit(*fit)
+            is_explained |= isinstance(trial.error, TypeError)
+            yield trial
+        if error is not None and not is_explained:
+            raise error
+
     def _fit(self, candidate: Candidate, number: int, fold: Fold) -> Trial:
         began, model = time.perf_counter(), clone(candidate.estimator)
         data = take_rows(model, self.X, fold.train, fold.train), take(fold.y, fold.train)
         try:
             model.fit(*data, **take_params(self.params, fold.train, row_count(self.X)))
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             return Trial(candidate.number, number, time.perf_counter() - began, error=error)
         seconds = time.perf_counter() - began
         return Trial(candidate.number, number, seconds, model, self._parts(model, fold))
 
 
-def _seal(table: Table, jobs: list[Job], families: int) -> list[Batch] | list[_Single]:
+def _singles(
+    candidates: list[Candidate], folds: list[tuple[int, Fold]], error: Exception | None = None
+) -> _Singles:
+    return _Singles([(candidate, *fold) for fold in folds for candidate in candidates], error)
+
+
+def _seal(table: Table, jobs: list[Job], families: int) -> list[Batch] | list[_Singles]:
     try:
         return batches(table, jobs, families) if jobs else []
-    except Exception:
-        return [_Single(job.candidate, job.number, job.fold) for job in jobs]
+    except Exception as error:
+        return [_Singles([(job.candidate, job.number, job.fold) for job in jobs], error)]
