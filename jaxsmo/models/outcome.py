@@ -5,12 +5,11 @@ import numpy as np
 from jaxsmo.gram.sources import Source
 from jaxsmo.kernels import Polynomial, parts
 from jaxsmo.qp.problem import DualProblem
-from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.qp.solution import UNUSABLE_GAP, Solution, Status
 
-# Rounding this large, in the units of the margin, leaves no model worth returning.
-_HOPELESS_GAP = 0.1
-# A kernel is blamed only if its values' rounding would defeat even the default tolerance.
-_USUAL_TOL = 1e-3
+# Solved down to rounding, a margin of zero leaves a gap about as large as what passes for it. With
+# a gap below this share, the margin is real.
+_BLURRED = 0.25
 
 _REMEDIES = {
     Status.MAX_STEPS: "it reached max_iter. Raise max_iter, or scale X",
@@ -20,23 +19,33 @@ _REMEDIES = {
 }
 
 
+def _drowns_most_rows(source: Source) -> bool:
+    """Whether a power makes the usual row's kernel values less than the largest's rounding."""
+    if not any(isinstance(part, Polynomial) for part in parts(source.kernel)):
+        return False
+    scale = source.rounding_scale[source.rounding_scale > 0]
+    return bool(scale.size and np.median(scale) < scale.max() * np.sqrt(np.finfo(float).eps))
+
+
 def failure(source: Source, problem: DualProblem, solution: Solution, tol: float) -> str | None:
     """Say why a solution is of no use at all, if that is so."""
-    if solution.status not in (Status.NONFINITE, Status.ROUNDING, Status.STALLED):
+    is_broken = solution.status == Status.NONFINITE
+    is_stuck = solution.status in (Status.ROUNDING, Status.STALLED)
+    widest = _BLURRED if solution.status == Status.ROUNDING else UNUSABLE_GAP
+    if not (is_broken or (is_stuck and not solution.gap < max(widest, tol))):
         return None
-    is_hopeless = solution.status == Status.NONFINITE or not solution.gap < _HOPELESS_GAP
-    largest = float(source.rounding_scale.max()) ** 2
-    if is_hopeless and problem.margin.any():
+    if problem.margin.any():
         return (
-            "nu is too small for classes that overlap this much: the margin collapses to zero. "
-            "Raise nu, or use a more flexible kernel."
+            "nu is too small for classes that overlap this much: the margin collapses. "
+            "Raise nu, use a more flexible kernel, or use SVC with a finite C."
         )
-    if is_hopeless and np.isinf(problem.upper).any():
-        return "C=inf asks for a hard margin, but this kernel cannot fit every row. Use a finite C."
-    is_power = any(isinstance(part, Polynomial) for part in parts(source.kernel))
-    if solution.status == Status.NONFINITE or (
-        is_power and largest * np.finfo(float).eps > max(tol, _USUAL_TOL)
-    ):
+    if np.isinf(problem.upper).any():
+        return (
+            "C=inf asks for a hard margin, but this kernel cannot fit every row with a usable one. "
+            "Use a finite C."
+        )
+    if is_broken or _drowns_most_rows(source):
+        largest = float(source.rounding_scale.max()) ** 2
         return (
             f"The kernel's values on X reach {largest:.1e}, too large to solve with in float64. "
             "Scale X and y, or lower gamma, degree or C."

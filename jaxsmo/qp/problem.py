@@ -33,6 +33,12 @@ class DualProblem(NamedTuple):
         """Apply `cut` to each field whose last axis is the variables."""
         return DualProblem._make([*map(cut, self[:6]), self.unit, self.margin])
 
+    def scaled(self, factor: AnyArray) -> "DualProblem":
+        """Multiply C by `factor`."""
+        return self._replace(
+            lower=self.lower * factor, upper=self.upper * factor, start=self.start * factor
+        )
+
     def over(self, rows: Indices) -> "DualProblem":
         """Renumber the samples: what was row i is now `rows[i]`."""
         return self._replace(sample=rows[self.sample])

@@ -8,6 +8,9 @@ from jaxsmo.arrays import AnyArray, namespace
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 
+# A gap this large, in the units of the margin, says nothing about where the optimum is.
+UNUSABLE_GAP = 0.1
+
 
 class Status(enum.IntEnum):
     """Why a driver stopped."""

@@ -48,13 +48,6 @@ class _Test(NamedTuple):
     weights: AnyArray  # (h,)
 
 
-def _scaled(problem: DualProblem, factor: AnyArray) -> DualProblem:
-    """Multiply C by `factor`."""
-    return problem._replace(
-        lower=problem.lower * factor, upper=problem.upper * factor, start=problem.start * factor
-    )
-
-
 def _loss_and_gradient(
     setting: Setting, X: Array, solved: DualProblem, test: _Test, *, loss: Loss
 ) -> tuple[Array, Setting]:
@@ -62,7 +55,7 @@ def _loss_and_gradient(
 
     def total(factors: Setting) -> Array:
         _, kernel, slope = jax.tree.map(jnp.multiply, setting, factors)
-        problem = _scaled(solved, factors.C)
+        problem = solved.scaled(factors.C)
         sums = (problem.groups * problem.start).sum(1)
         beta, errors = derivatives.follow(kernel, X, problem, sums, solved.start)
         end = conclude(problem, beta, errors, tol=0, rounding=0, steps=0)
@@ -138,7 +131,7 @@ class HeldOutLoss:
     def _solve(self, setting: Setting) -> None:
         model, source = self._model, self._source.with_kernel(setting.kernel)
         problems = [
-            started_near(_scaled(posed, setting.C), last.start * (setting.C / self._C))
+            started_near(posed.scaled(setting.C), last.start * (setting.C / self._C))
             for posed, last in zip(self._posed, self._solved, strict=True)
         ]
         settings = model._settings(source.backend)

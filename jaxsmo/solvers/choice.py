@@ -11,6 +11,7 @@ from jaxsmo.solvers.active import ActiveSet
 BLOCK_SIZES = (256, 512, 1024, 2048)
 # A block has this many places for each free variable: they must move to make room for any other.
 _PLACES_PER_FREE = 1.25
+MOST_FREE = BLOCK_SIZES[-1] / _PLACES_PER_FREE
 # A block has room for half of the violators, within these limits.
 _FEWEST_NEWCOMERS, _MOST_NEWCOMERS = 256, 640
 # The worst violators can be so alike that a few steps satisfy them all. After a block of fewer

@@ -21,8 +21,17 @@ _PATIENCE = 30
 # Nanoseconds, for comparing work without a clock, which would make results vary: a step for each
 # place, the rest of a round, and a multiply-add in the host's linear algebra.
 _STEP_COST, _ROUND_COST, _ALGEBRA_COST = 1.0, 1e6, 0.03
+# The same for a float64 kernel value of narrow rows.
+_VALUE_COST = 1.5
 # Bytes of a low-rank factor, of which a restart holds three copies.
 _LARGEST_FACTOR = 1 << 28
+
+
+def exact_errors(problem: DualProblem, beta: Floats, products: Products) -> Course[Floats]:
+    """Return every variable's error at `beta`, computed afresh in float64."""
+    used = np.flatnonzero(beta)
+    backlog = Backlog(np.arange(len(beta)), used, beta[used])
+    return np.asarray(problem.target - (yield from products.one(backlog, is_exact=True)))
 
 
 class Crawl:
@@ -32,6 +41,7 @@ class Crawl:
         self._count, self._diagonal = count, diagonal
         self.is_crawling = self.has_stalled = False
         self._steps, self._work, self._next_restart = 0, 0.0, 0.0
+        self._other_work = 0.0
         self._best_gap, self._idle_rounds, self._gained = np.inf, 0, 0.0
         self._losses: deque[float] = deque(maxlen=_PATIENCE)
         if steps:
@@ -64,6 +74,15 @@ class Crawl:
         """Account for an exact solve on `free` variables, of which `fixed` met a bound."""
         self._work += free**2 * (3 * free * _ALGEBRA_COST + fixed * _STEP_COST)
 
+    def record_product(self, values: int) -> None:
+        """Account for an update of the errors outside a block, from so many kernel values."""
+        self._other_work += self.is_crawling * values * _VALUE_COST
+
+    @property
+    def total_work(self) -> float:
+        """The nanoseconds counted so far, with those of products and restarts."""
+        return self._work + self._other_work
+
     @property
     def wants_restart(self) -> bool:
         return self.is_crawling and self._work > self._next_restart
@@ -83,27 +102,32 @@ class Crawl:
         return None
 
     def restart(
-        self, problem: DualProblem, beta: Floats, aim: float, products: Products
+        self,
+        problem: DualProblem,
+        beta: Floats,
+        errors: Floats,
+        products: Products,
+        *,
+        aim: float,
+        most_work: float,
     ) -> Course[tuple[Floats, Floats] | None]:
-        """Return a better β and its errors by the interior-point method, if that is affordable."""
+        """Return a better β and its errors by the interior-point method, if that is affordable.
+
+        The given `errors` are exact, and `total_work` is not to pass `most_work`.
+        """
         self._next_restart = 3 * self._work
-        affordable = np.sqrt(2 * self._work / (interior.USUAL_STEPS * self._count * _ALGEBRA_COST))
+        cost = interior.USUAL_STEPS * self._count * _ALGEBRA_COST  # for each rank squared
+        affordable = np.sqrt(np.clip(most_work - self.total_work, 0, 2 * self._work) / cost)
         most = int(min(affordable, self._count + 1, _LARGEST_FACTOR / (8 * self._count)))
         Z = yield from self._factor(
             products, most, aim / max(float(np.linalg.norm(beta)), aim, 1e-300)
         )
         if Z is None:
             return None
-
-        def errors_at(point: Floats) -> Course[Floats]:
-            used = np.flatnonzero(point)
-            backlog = Backlog(np.arange(self._count), used, point[used])
-            return np.asarray(problem.target - (yield from products.one(backlog, is_exact=True)))
-
-        errors = yield from errors_at(beta)
+        self._other_work += cost * Z.shape[1] ** 2
         offsets = optimality.extremes(errors, optimality.freedom(problem, beta)).middle
         shift = offsets @ problem.groups
         point = interior.restart(Z, problem, beta, errors - shift)
-        new_errors = yield from errors_at(point)
+        new_errors = yield from exact_errors(problem, point, products)
         gain = ((point - beta) * (errors + new_errors - 2 * shift)).sum()
         return (point, new_errors) if gain > 0 else None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from jaxsmo.arrays import Floats, Indices, fitting
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, make_feasible
 from jaxsmo.qp.solution import Solution, Status, conclude
-from jaxsmo.solvers import choice, newton, rounding
+from jaxsmo.solvers import choice, fallback, newton, rounding
 from jaxsmo.solvers.active import ActiveSet, Backlog
-from jaxsmo.solvers.crawl import Crawl
+from jaxsmo.solvers.crawl import Crawl, exact_errors
 from jaxsmo.solvers.lanes import Block
+from jaxsmo.solvers.margin import MarginWatch
 from jaxsmo.solvers.requests import Course, Products, Request, Solved
-from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.settings import Settings, ignore_progress
 
 # Solving to a little under `tol` leaves room for rounding, so that few rows need the check.
 AIM = 0.9
@@ -67,10 +69,12 @@ class Track:
         self.active = ActiveSet(problem)
         self.drift = rounding.Drift(scale, dtype)
         self.crawl = Crawl(len(scale), diagonal, steps)
+        self._margin = MarginWatch(problem, scale, diagonal)
         self.products = Products(problem.sample)
         self.is_exact = dtype is np.float64 or self.crawl.is_crawling
         self.status, self._checks = Status.RUNNING, 0
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
+        self._diagonal = diagonal
         self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
 
     @property
@@ -79,14 +83,31 @@ class Track:
         return True
 
     def run(self) -> Course[Solution]:
+        end, scale = (yield from self._solve()), self.drift.scale
+        return (yield from fallback.usable(self.problem, end, scale, self.products, self._follow))
+
+    def _follow(self, problem: DualProblem) -> Course[Solution]:
+        """Solve another problem over the same variables, within what is left of the limits."""
+        return Track(
+            problem,
+            replace(self.settings, max_steps=self.settings.max_steps - self.steps),
+            scale=self.drift.scale,
+            diagonal=self._diagonal,
+            dtype=np.float64,
+            steps=0,
+            is_frugal=self._is_frugal,
+            note=ignore_progress,
+        )._solve()
+
+    def _solve(self) -> Course[Solution]:
         yield from self._take_in_rows()
         if not self._is_settled() and self.gap > _EARLY_REVIEW * self._aim:
             yield from self._descend(_EARLY_REVIEW * self._aim)
         yield from self._review()
         while True:
             while self.active.has_parked or not self._is_settled():
-                if self.crawl.wants_restart and not self._is_settled():
-                    yield from self._restart()
+                if self._wants_remedy and not self._is_settled():
+                    yield from self._remedy()
                 yield from self._descend(0.0)
                 yield from self._review()
             solution = yield from self._check()
@@ -103,13 +124,26 @@ class Track:
         products = self.products.each(backlogs, is_exact=self.is_exact, is_patient=is_patient)
         self.active.admit(backlogs, (yield from products))
 
-    def _restart(self) -> Course[None]:
+    @property
+    def _wants_remedy(self) -> bool:
+        crawl = self.crawl
+        return crawl.wants_restart or (crawl.is_crawling and crawl.total_work > self._margin.due)
+
+    def _remedy(self) -> Course[None]:
+        """Give up if the margin has collapsed, or else restart if that is due."""
         yield from self._review()
-        active = self.active
-        better = yield from self.crawl.restart(self.problem, active.beta, self._aim, self.products)
-        if better is not None:
-            active.move(np.arange(len(active.beta)), self.problem, better[0])
-            active.errors[:] = better[1]
+        active, crawl, margin, problem = self.active, self.crawl, self._margin, self.problem
+        beta, errors = active.beta, active.errors
+        errors[:] = yield from exact_errors(problem, beta, self.products)
+        if margin.has_collapsed(beta, errors, crawl.total_work):
+            self.status = Status.STALLED
+        elif crawl.wants_restart:
+            better = yield from crawl.restart(
+                problem, beta, errors, self.products, aim=self._aim, most_work=margin.most_work
+            )
+            if better is not None:
+                active.move(np.arange(len(beta)), problem, better[0])
+                errors[:] = better[1]
 
     def _take_in_rows(self) -> Course[None]:
         """Grow the problem from a random sample of its rows.
@@ -179,7 +213,7 @@ class Track:
     def _descend(self, enough: float) -> Course[None]:
         """Solve blocks until the active gap is settled or is `enough`."""
         for blocks in itertools.count():
-            if self._is_settled() or (blocks and (self.gap <= enough or self.crawl.wants_restart)):
+            if self._is_settled() or (blocks and (self.gap <= enough or self._wants_remedy)):
                 return
             self.settings.report(0, self.gap / (self._unit or 1))
             if self.settings.shrinking and self._holds_all_errors:
@@ -231,6 +265,7 @@ class Track:
         is_outside = np.ones(len(self.active.members), bool)
         is_outside[places] = False
         outside = Backlog(self.active.members[is_outside], changed, change)
+        self.crawl.record_product(len(outside.variables) * len(changed))
         self.active.errors[is_outside] -= yield from self.products.one(
             outside, is_exact=self.is_exact
         )
@@ -273,6 +308,9 @@ class Track:
         solution = conclude(
             problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=self.status
         )
+        if solution.status != Status.CONVERGED and solution.gap <= tol and self._unit:
+            # Only its uncertainty kept this gap from passing, so alone it would mislead.
+            solution = solution._replace(gap=solution.gap + floor / self._unit)
         if solution.status == Status.RUNNING:
             active.park(is_known | (choice.pressure(active, self._ends) >= 0))
         return solution

@@ -1,6 +1,7 @@
 """The same answers as scikit-learn, in its shapes, signs and order."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from scipy import sparse
 from sklearn import config_context, svm
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_iris
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import RFE
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
@@ -130,14 +132,16 @@ def _infeasible(model):
     return {"check_class_weight_classifiers": reason} if isinstance(model, jaxsmo.NuSVC) else {}
 
 
-# On the checks' random labels NuSVC's margin is so thin that 1e-10 of it is below rounding.
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @parametrize_with_checks(
-    [getattr(jaxsmo, n)(tol=1e-10, **({"nu": 0.33} if n == "NuSVC" else {})) for n in NAMES],
+    [getattr(jaxsmo, n)(tol=1e-10, **({"nu": 0.3} if n == "NuSVC" else {})) for n in NAMES],
     expected_failed_checks=_infeasible,
 )
 def test_estimator_checks(estimator, check):
-    check(estimator)
+    with warnings.catch_warnings():
+        if isinstance(estimator, jaxsmo.NuSVC):
+            # On the checks' random labels its margin is so thin that 1e-10 of it is below rounding.
+            warnings.filterwarnings("ignore", ".*because float64 rounding", ConvergenceWarning)
+        check(estimator)
 
 
 def test_works_inside_scikit_learns_tools():
