@@ -18,7 +18,7 @@ from jaxsmo.arrays import AnyArray, aligned
 from jaxsmo.compiler import as_one_kernel as as_one_kernel
 from jaxsmo.compiler import cpu_options, jitted
 from jaxsmo.forks import is_xla_lost
-from jaxsmo.jax_settings import standard_settings
+from jaxsmo.jax_settings import standard_settings, without_mesh
 from jaxsmo.programs import programs_for
 from jaxsmo.threads import SPARE_THREADS
 
@@ -166,6 +166,7 @@ class Backend:
         require_xla()
         with (
             standard_settings(),
+            without_mesh(),
             jax.enable_x64(self.has_float64),
             jax.default_device(self.device),
             jax.default_matmul_precision("highest"),

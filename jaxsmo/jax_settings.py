@@ -1,7 +1,7 @@
 """Sets aside the checks that a caller has turned on in JAX for their own code."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -29,3 +29,8 @@ def standard_settings() -> Iterator[None]:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             stack.enter_context(jax.disable_jit(False))
         yield
+
+
+def without_mesh() -> AbstractContextManager[Any]:
+    """Leave the caller's mesh of devices, which would shard our arrays, for the moment."""
+    return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)

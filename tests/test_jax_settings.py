@@ -46,3 +46,12 @@ def test_strict_settings_change_no_result_in_any_thread_and_stay_set():
             jax.config.update(name, value)
     for ours, theirs in zip(found, expected, strict=True):
         assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_a_callers_mesh_changes_no_result():
+    rows, labels = X[:200], signal[:200] > 0
+    expected = SVC().fit(rows, labels).decision_function(X)
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        found = SVC().fit(rows, labels).decision_function(X)
+        assert jax.sharding.get_abstract_mesh().axis_names == ("rows",)
+    assert_allclose(found, expected, atol=1e-12)

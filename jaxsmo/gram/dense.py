@@ -30,7 +30,7 @@ _WIDE = 512
 # A tile's operand holds at most this many values, however wide the data.
 _OPERAND_VALUES = 1 << 23
 # Past this width, that leaves a tile too few rows for an efficient matrix product.
-VERY_WIDE = _OPERAND_VALUES // 256
+_VERY_WIDE = _OPERAND_VALUES // 256
 
 
 def standard_width(width: int) -> int:
@@ -74,7 +74,7 @@ class DenseRows:
         # Column tiles prepared together and summed on the device. It bounds memory and rounding.
         self.panel = 8
         self.is_very_wide = (
-            backend.is_lone_cpu and width > VERY_WIDE and not isinstance(X, RemoteMatrix)
+            backend.is_lone_cpu and width > _VERY_WIDE and not isinstance(X, RemoteMatrix)
         )
         if self.is_very_wide:
             height = bucket(_OPERAND_VALUES // (2 * width), 1)

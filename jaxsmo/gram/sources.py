@@ -20,6 +20,7 @@ from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.gram.sharded import ShardedRows
 from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form
 from jaxsmo.gram.tiled import Rows, tiles
+from jaxsmo.gram.wide import WideGram
 from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
 from jaxsmo.programs import hold_programs
 
@@ -218,7 +219,8 @@ class Source:
 
     def keeping_float64(self) -> Gram:
         """Return the exact matrix for heavy use, with its rows converted once."""
-        if self.is_tiled:
+        # Very wide rows are read where they are, in strips.
+        if self.is_tiled and not isinstance(self.gram(np.float64), WideGram):
             self.keep(np.float64)
         return self.gram(np.float64)
 

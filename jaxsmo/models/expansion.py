@@ -16,7 +16,6 @@ from jaxsmo.backend import Backend, require_xla
 from jaxsmo.forks import is_xla_lost
 from jaxsmo.gram.base import CALL_COST, Gram, Product
 from jaxsmo.gram.centres import centred, find_centre
-from jaxsmo.gram.dense import VERY_WIDE
 from jaxsmo.gram.direct import DirectValues, dense_dots, direct_cost
 from jaxsmo.gram.host import CalledTiles, tiled_columns
 from jaxsmo.gram.remote import RemoteMatrix
@@ -142,9 +141,8 @@ class Expansion:
             return None
         require_xla("This kernel")
         backend = Backend.available(device)
-        # With so few rows or so many columns, reading the vectors is most of the work.
-        is_thin = count <= FEW or _dense_width(self.vectors) > VERY_WIDE
-        if is_thin and backend.is_cpu and self._direct_cost < np.inf and kernel.uses_dots():
+        # With so few rows, reading the vectors is most of the work.
+        if count <= FEW and backend.is_cpu and self._direct_cost < np.inf and kernel.uses_dots():
             return None
         return backend
 
