@@ -98,5 +98,6 @@ def jitted(
     if one_core and options and _DISABLED in options:
         options = options | {_DISABLED: f"{options[_DISABLED]},{_SPREADING}"}
     if "spare" in inspect.signature(function).parameters:  # see `Backend.spare`
-        return jax.jit(bound, compiler_options=options, donate_argnums=0, keep_unused=True)
+        # Not `keep_unused`: JAX 0.12 then holds on to the program after its function has gone.
+        return jax.jit(bound, compiler_options=options, donate_argnums=0)
     return jax.jit(bound, compiler_options=options)

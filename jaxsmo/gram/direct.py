@@ -71,7 +71,7 @@ class DirectValues:
         vectors = self._vectors
         used, places = np.unique(vectors.indices, return_inverse=True)
         # One more column, which is empty, takes the entries that the vectors have no use for.
-        self._used, shape = np.append(used, -1), (vectors.shape[0], len(used) + 1)
+        self._used, shape = np.r_[used, -1], (vectors.shape[0], len(used) + 1)
         entries = vectors.data, places.astype(vectors.indices.dtype), vectors.indptr
         self._narrowed = type(vectors)(entries, shape=shape)
         self.height = max(min(self.height, _SPREAD_VALUES // len(self._used)), 1)
