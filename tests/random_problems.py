@@ -1,15 +1,35 @@
-"""Seeded hard problems for all five models. `python -m tests.random_problems 2000` runs many."""
+"""Seeded hard problems for all five models. `python -m tests.random_problems 2000` runs many.
 
+It fails if a verdict is false, or if a problem takes more than 20 s of processor time.
+"""
+
+import argparse
 import collections
+import functools
 import sys
 import time
 import warnings
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 from scipy import sparse
+from sklearn.base import clone, is_classifier
 
 import jaxsmo
-from tests.truth import true_gap
+from jaxsmo import kernels
+from tests.truth import dense, true_gap
+
+MOST_SECONDS = 20
+# Each pure fit has its own shapes, and all their programs would exhaust the memory maps.
+_KEPT_PROGRAMS = 25
+PURE = {
+    "SVC": "fit_svc",
+    "NuSVC": "fit_nu_svc",
+    "SVR": "fit_svr",
+    "NuSVR": "fit_nu_svr",
+    "OneClassSVM": "fit_one_class",
+}
 
 
 def draw(seed, sizes=(8, 20, 60, 150, 400, 900, 2200)):
@@ -77,26 +97,88 @@ def outcome(model, X, y, weight):
     return "warned: " + str(warning.message).split("because ")[1].split(".")[0]
 
 
+def fit_pure(model, X, y, weight):
+    """Fit by the pure function that poses an estimator's problem. Two classes are labelled ±1."""
+    params = model.get_params()
+    kernel = {
+        "rbf": kernels.RBF(model.gamma),
+        "linear": kernels.Linear(),
+        "poly": kernels.Polynomial(gamma=model.gamma, coef0=model.coef0, degree=model.degree),
+        "sigmoid": kernels.Sigmoid(gamma=model.gamma, coef0=model.coef0),
+    }[model.kernel]
+    name = "fit_ovr" if params.get("multi_class") == "ovr" else PURE[type(model).__name__]
+    given = {key: params[key] for key in ("C", "nu", "epsilon", "tol") if key in params}
+    data = (X,) if name == "fit_one_class" else (X, y)
+    return getattr(jaxsmo, name)(*data, kernel=kernel, sample_weight=weight, **given)
+
+
+def pure_outcome(model, X, y, weight, dtype):
+    """Like `outcome`, for a pure function that computes in `dtype` on the same float64 rows."""
+    X, fitted = dense(X), {"offset_": None} if y is None else {}
+    if is_classifier(model):
+        classes, y = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            return "refused: number of classes"
+        model = clone(model).set_params(multi_class="ovo" if len(classes) == 2 else "ovr")
+        y = 2 * y - 1 if len(classes) == 2 else y
+        fitted = {"classes_": np.unique(y), "class_weight_": np.ones(len(classes))}
+    with jax.enable_x64(dtype == "float64"):
+        fit = fit_pure(model, X, y, weight)
+        if not fit.converged:
+            return f"stopped: {jaxsmo.Status(int(fit.status)).name}"
+        assert np.isfinite(fit.decision_function(X)).all()
+    coefficients = np.asarray(fit.coefficients, float).reshape(len(X), -1).T
+    fitted |= {"dual_coef_": coefficients, "support_": np.arange(len(X))}
+    epsilon = float(np.finfo(dtype).eps) if dtype == "float32" else 0.0
+    gap = true_gap(SimpleNamespace(**model.get_params(), **fitted), X, y, weight, epsilon)
+    assert gap <= model.tol, f"claimed {fit.gap}, true {gap}"
+    return "converged"
+
+
+def routes(seed, solver, pure_every):
+    """Yield the name of each way in which a seed's problem is fitted, and what does that."""
+    if solver != "none":
+        yield solver, lambda model, *data: outcome(model.set_params(solver=solver), *data)
+    if pure_every and seed % pure_every == 0:
+        dtype = ("float32", "float64")[seed // pure_every % 2]
+        yield f"pure {dtype}", functools.partial(pure_outcome, dtype=dtype)
+        if seed // pure_every % _KEPT_PROGRAMS == _KEPT_PROGRAMS - 1:
+            jax.clear_caches()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", type=int, nargs="+", help="as for range: stop, or start and stop")
+    parser.add_argument("--solver", default="auto", help="of the estimators; none leaves them out")
+    parser.add_argument(
+        "--pure-every",
+        type=int,
+        default=3,
+        metavar="N",
+        help="fit every Nth by a pure function too, in float32 and float64 by turns; 0: none",
+    )
+    options = parser.parse_args()
+    counts, slowest, failures = collections.Counter(), collections.defaultdict(float), 0
+    for seed in range(*options.seeds):
+        for route, run in routes(seed, options.solver, options.pure_every):
+            model, X, y, weight = draw(seed)
+            start = time.process_time()
+            try:
+                result = run(model, X, y, weight)
+            except (AssertionError, ValueError) as error:
+                result = f"WRONG {error!r}"
+            seconds = time.process_time() - start
+            counts[route, result] += 1
+            slowest[route] = max(slowest[route], seconds)
+            failures += result.startswith("WRONG") or seconds > MOST_SECONDS
+            if result != "converged" or seconds > MOST_SECONDS / 4:
+                described = " ".join(repr(model).split())
+                print(seed, route, X.shape, described, f"{seconds:.1f} s:", result, flush=True)
+    for (route, result), count in sorted(counts.items()):
+        print(f"{count:5} {route}: {result}")
+    print("slowest:", ", ".join(f"{route} {seconds:.1f} s" for route, seconds in slowest.items()))
+    return int(failures > 0)
+
+
 if __name__ == "__main__":
-    counts, slowest = collections.Counter(), 0.0
-    for seed in range(*map(int, sys.argv[1:])):
-        model, X, y, weight = draw(seed)
-        start = time.perf_counter()
-        try:
-            result = outcome(model, X, y, weight)
-        except (AssertionError, ValueError) as error:
-            result = f"WRONG {error!r}"
-        seconds = time.perf_counter() - start
-        counts[result] += 1
-        slowest = max(slowest, seconds)
-        if result != "converged" or seconds > 3:
-            gap = getattr(model, "kkt_gap_", np.nan)
-            print(
-                seed,
-                X.shape,
-                " ".join(repr(model).split()),
-                f"{seconds:.1f} s, gap {gap:.2g}:",
-                result,
-                flush=True,
-            )
-    print(dict(counts), f"slowest {slowest:.1f} s")
+    sys.exit(main())

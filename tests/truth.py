@@ -8,6 +8,8 @@ from scipy.spatial.distance import cdist
 
 # A multiplier this close to its bound, relatively, is at it: nu-SVC's are stored rescaled.
 AT_BOUND = 1e-11
+# A float32 bound is off by a few epsilons, and a sum that many steps have kept by many more.
+BOUND_ULPS, SUM_ULPS = 8, 1000
 
 
 def dense(X):
@@ -27,12 +29,15 @@ def kernel_matrix(model, A, B):
     return np.tanh(inner) if model.kernel == "sigmoid" else inner**model.degree
 
 
-def box_gap(errors, beta, lower, upper):
-    """The largest violation of any pair in one group."""
-    slack = AT_BOUND * np.where(np.isfinite(upper - lower), upper - lower, 0)
-    assert (beta >= lower - slack).all() and (beta <= upper + slack).all()
-    high = errors[beta < upper - slack].max(initial=-np.inf)
-    return high - errors[beta > lower + slack].min(initial=np.inf)
+def box_gap(errors, beta, lower, upper, epsilon=0.0):
+    """The largest violation of any pair in one group. `epsilon` is that of a coarser β."""
+    width = np.where(np.isfinite(upper - lower), upper - lower, 0)
+    below, above = (
+        width * (AT_BOUND + BOUND_ULPS * epsilon * (end != 0)) for end in (lower, upper)
+    )
+    assert (beta >= lower - below).all() and (beta <= upper + above).all()
+    high = errors[beta < upper - above].max(initial=-np.inf)
+    return high - errors[beta > lower + below].min(initial=np.inf)
 
 
 def binary_gap(K, signs, alpha, C):
@@ -71,30 +76,39 @@ def _scores(model, X, rows, beta):
     return np.concatenate([kernel_matrix(model, piece, A[used]) @ beta[used] for piece in pieces])
 
 
-def _classifier_gap(model, X, y, weight):
+def _classifier_gap(model, X, y, weight, epsilon):
     weight = weight * model.class_weight_[np.searchsorted(model.classes_, y)]
     gaps = []
     for rows, signs, beta in _outputs(model, y, len(weight)):
         kept = weight[rows] > 0
         assert not beta[~kept].any()
         rows, signs, beta = rows[kept], signs[kept], beta[kept]
-        assert abs(beta.sum()) <= 1e-9 * np.abs(beta).sum()
+        assert abs(beta.sum()) <= (1e-9 + SUM_ULPS * epsilon) * np.abs(beta).sum()
         errors, groups = signs - _scores(model, X, rows, beta), [np.ones(len(rows), bool)]
         if hasattr(model, "nu"):
-            bound = signs * weight[rows] * np.abs(beta).sum() / (model.nu * weight[rows].sum())
+            C = np.abs(beta).sum() / (model.nu * weight[rows].sum())
+            # The sum gives C only as well as it was kept, and a multiplier at its bound exactly.
+            largest = np.abs(beta / weight[rows]).max()
+            bound = (
+                signs * weight[rows] * (largest if abs(largest / C - 1) < SUM_ULPS * epsilon else C)
+            )
             groups = [signs > 0, signs < 0]
         else:
             bound = signs * weight[rows] * model.C
         box = np.minimum(bound, 0), np.maximum(bound, 0)
-        gaps += [box_gap(errors[g], beta[g], box[0][g], box[1][g]) for g in groups]
+        gaps += [box_gap(errors[g], beta[g], box[0][g], box[1][g], epsilon) for g in groups]
     return max(gaps)
 
 
-def true_gap(model, X, y=None, weight=None):
-    """The KKT gap of a fitted estimator, in the units of its decision function."""
+def true_gap(model, X, y=None, weight=None, epsilon=0.0):
+    """The KKT gap of a fitted estimator, in the units of its decision function.
+
+    `epsilon` is that of float32, for multipliers that were held in it.
+    """
+    drift = 1e-9 + SUM_ULPS * epsilon
     weight = np.ones(X.shape[0]) if weight is None else np.maximum(weight, 0)
     if hasattr(model, "classes_"):
-        return _classifier_gap(model, X, np.asarray(y), weight)
+        return _classifier_gap(model, X, np.asarray(y), weight, epsilon)
     beta = np.zeros(len(weight))
     beta[model.support_] = dense(model.dual_coef_)[0]
     rows = np.flatnonzero(weight)
@@ -103,12 +117,14 @@ def true_gap(model, X, y=None, weight=None):
     scores = _scores(model, X, rows, beta)
     if hasattr(model, "offset_"):
         total = model.nu * weight.sum()
-        assert np.isclose(beta.sum(), total, rtol=1e-9, atol=0)
-        return box_gap(-scores, beta, 0 * weight, weight) / min(1, total)
-    assert abs(beta.sum()) <= 1e-9 * max(np.abs(beta).sum(), model.C * weight.min())
+        assert np.isclose(beta.sum(), total, rtol=drift, atol=0)
+        return box_gap(-scores, beta, 0 * weight, weight, epsilon) / min(1, total)
+    assert abs(beta.sum()) <= drift * max(np.abs(beta).sum(), model.C * weight.min())
     errors, C, zero = y[rows] - scores, model.C * weight, 0 * weight
     above, below = np.maximum(beta, 0), np.minimum(beta, 0)
     if hasattr(model, "nu"):
-        return max(box_gap(errors, above, zero, C), box_gap(errors, below, -C, zero))
+        return max(
+            box_gap(errors, above, zero, C, epsilon), box_gap(errors, below, -C, zero, epsilon)
+        )
     both = np.r_[errors - model.epsilon, errors + model.epsilon]
-    return box_gap(both, np.r_[above, below], np.r_[zero, -C], np.r_[C, zero])
+    return box_gap(both, np.r_[above, below], np.r_[zero, -C], np.r_[C, zero], epsilon)
