@@ -110,7 +110,8 @@ class Track:
                     yield from self._remedy()
                 yield from self._descend(0.0)
                 yield from self._review()
-            solution = yield from self._check()
+            self._checks += 1
+            solution = yield from self._check(is_last=self._checks == _CHECKS)
             if solution.status != Status.RUNNING:
                 return solution
             # From exact errors, a small correction in float32 is rounded far less than the fit was.
@@ -270,13 +271,12 @@ class Track:
             outside, is_exact=self.is_exact
         )
 
-    def _check(self) -> Course[Solution]:
+    def _check(self, *, is_last: bool) -> Course[Solution]:
         """Recompute in float64 every error that could decide the verdict, and give it.
 
         If the problem is still open it goes on with those variables active.
         """
         active, problem, tol = self.active, self.problem, self.settings.tol
-        self._checks += 1
         beta, errors = active.beta, active.errors  # all are active after a review
         floor = rounding.gap_rounding(problem, self.drift.scale, beta)
         is_known = np.zeros(len(beta), bool)
@@ -302,8 +302,7 @@ class Track:
             self.drift.recomputed(fresh, exact - errors[fresh])
             errors[fresh], is_known[fresh] = exact, True
         self._measure()
-        is_at_floor = self.is_exact and self.gap <= 4 * floor
-        if self.status == Status.RUNNING and (is_at_floor or self._checks == _CHECKS):
+        if self.status == Status.RUNNING and (is_last or (self.is_exact and self.gap <= 4 * floor)):
             self.status = Status.ROUNDING
         solution = conclude(
             problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=self.status
