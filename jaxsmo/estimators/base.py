@@ -151,11 +151,17 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             used = subset(X, rows, kernel)
             problems = [p._replace(sample=np.searchsorted(rows, p.sample)) for p in problems]
         source = self._source(kernel, used, backend)
+        count = len(task.problems)
+
+        def finish(number: int, solution: Solution) -> None:
+            # One problem without a solution fails the fit, so the others need not crawl on.
+            if number < count:
+                self._refuse_if_useless(source, problems[number], solution)
+
         with progress_bar(len(problems), self.verbose) as report:
             solutions = self._solve_with_checkpoint(
-                source, problems, replace(settings, report=report)
+                source, problems, replace(settings, report=report, finish=finish)
             )
-        count = len(task.problems)
         # A fold that a limit cut short makes the probabilities as doubtful as any other result.
         cut = [end for end in solutions[count:] if end.status in _LIMITS]
         self._adopt(X, source, task, solutions[:count], cut)
@@ -227,6 +233,10 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             beta = beta[problem.sample] * (shrink * self._scales[output])
             task.problems[number] = started_near(problem, beta)
 
+    def _refuse_if_useless(self, source: Source, problem: DualProblem, solution: Solution) -> None:
+        if reason := outcome.failure(source, problem, solution, self.tol):
+            raise ValueError(reason)
+
     def _adopt(
         self,
         X: Any,
@@ -237,8 +247,7 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
     ) -> None:
         """Set the fitted attributes, or raise if a problem has no usable solution."""
         for problem, solution in zip(task.problems, solutions, strict=True):
-            if reason := outcome.failure(source, problem, solution, self.tol):
-                raise ValueError(reason)
+            self._refuse_if_useless(source, problem, solution)
         outputs = len(task.constants)
         intercept, self._scales = task.constants.copy(), np.ones(outputs)
         steps, objective = np.zeros(outputs, np.int64), np.zeros(outputs)

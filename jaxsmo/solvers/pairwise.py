@@ -19,7 +19,7 @@ from jaxsmo.qp.formulations import c_svc
 from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.qp.solution import Solution, Status, conclude
 from jaxsmo.solvers import batch
-from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.settings import Settings, ignore_progress
 
 # Proposals, in all and for each variable, after which pair steps from the host are crawling.
 _PROPOSALS, _PROPOSALS_PER_VARIABLE = 2_000, 50
@@ -152,7 +152,9 @@ class PairwiseSMO:
             self.step(state)
             state.settings.report(0, state.gap)
         if self.finish and state.status != Status.NONFINITE:
-            settings = replace(state.settings, max_steps=state.settings.max_steps - state.steps)
+            left = state.settings.max_steps - state.steps
+            # The problem loses its number here, so the caller judges what is returned.
+            settings = replace(state.settings, max_steps=left, finish=ignore_progress)
             problem = state.view.problem._replace(start=state.view.beta)
             (solution,) = batch.solve(state.source, [problem], settings)
             state.solution = solution._replace(steps=solution.steps + state.steps)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from jaxsmo.arrays import Floats
-from jaxsmo.qp.solution import Status
+from jaxsmo.qp.solution import Solution, Status
 
 
 def ignore_progress(*_: object) -> None:
-    """The default `Settings.report` and `Settings.note`."""
+    """The default of each listener in `Settings`."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Settings:
     report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and its latest β.
     note: Callable[[int, Floats], None] = field(default=ignore_progress, compare=False)
+    # Called with a problem's number and the block driver's solution. It may raise to end them all.
+    finish: Callable[[int, Solution], None] = field(default=ignore_progress, compare=False)
 
     @property
     def steps_allowed(self) -> float:

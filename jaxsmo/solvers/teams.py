@@ -107,6 +107,7 @@ def track_jobs(
             steps=steps,
             is_frugal=plan.is_frugal,
             note=partial(settings.note, number),
+            finish=partial(settings.finish, number),
         )
 
     def work(team: list[int]) -> list[Solution]:

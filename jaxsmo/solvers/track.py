@@ -49,8 +49,8 @@ class Track:
     """The state of one problem in the block driver.
 
     `scale` is each variable's rounding scale, `dtype` that of the fast kernel values, and `steps`
-    what the problem has had already. `note` is told each new β. See `Crawl` for `diagonal`,
-    and `choose_block` for `is_frugal`.
+    what the problem has had already. `note` is told each new β, and `finish` the solution.
+    See `Crawl` for `diagonal`, and `choose_block` for `is_frugal`.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Track:
         steps: int,
         is_frugal: bool,
         note: Callable[[Floats], None],
+        finish: Callable[[Solution], None] = ignore_progress,
     ) -> None:
         self.problem, self.settings, self.steps = problem, settings, steps
         self.active = ActiveSet(problem)
@@ -74,7 +75,7 @@ class Track:
         self.is_exact = dtype is np.float64 or self.crawl.is_crawling
         self.status, self._checks = Status.RUNNING, 0
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
-        self._diagonal = diagonal
+        self._diagonal, self._finish = diagonal, finish
         self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
 
     @property
@@ -84,7 +85,9 @@ class Track:
 
     def run(self) -> Course[Solution]:
         end, scale = (yield from self._solve()), self.drift.scale
-        return (yield from fallback.usable(self.problem, end, scale, self.products, self._follow))
+        end = yield from fallback.usable(self.problem, end, scale, self.products, self._follow)
+        self._finish(end)
+        return end
 
     def _follow(self, problem: DualProblem) -> Course[Solution]:
         """Solve another problem over the same variables, within what is left of the limits."""

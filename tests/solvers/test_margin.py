@@ -40,6 +40,20 @@ def test_a_margin_that_collapses_slowly_is_refused(most_steps):
         NuSVC(nu=0.1).fit(*noisy(6000, 4, 1))
 
 
+def test_the_first_margin_that_collapses_ends_a_fit_of_many_problems(monkeypatch):
+    verdicts, has_collapsed = [], margin.MarginWatch.has_collapsed
+
+    def recording(*arguments):
+        verdicts.append(has_collapsed(*arguments))
+        return verdicts[-1]
+
+    monkeypatch.setattr(margin.MarginWatch, "has_collapsed", recording)
+    monkeypatch.setattr("jaxsmo.gram.sources.Source.workers", 1)
+    with pytest.raises(ValueError, match="nu is too small"):
+        NuSVC(nu=0.1).fit(noisy(1500, 1, 1)[0], np.arange(1500) % 5)
+    assert sum(verdicts) == 1
+
+
 def test_a_margin_lost_in_rounding_is_refused_at_once(most_steps):
     model, X, y, weight = draw(1201)
     most_steps(200_000)
