@@ -73,9 +73,6 @@ def _as_classes(y: np.ndarray, path: str, *, may_be_one: bool) -> np.ndarray:
 def _class_weight(weights: list[tuple[str, float]], y: np.ndarray) -> dict[Any, float]:
     """As in svm-train, weights for one label multiply, and one for an absent label only warns."""
     classes, found = np.unique(y), dict[Any, float]()
-    # scikit-learn looks up the weight of a class "007" under 7.
-    if codes := [c for c in classes.tolist() if isinstance(c, str) and c.lstrip("+-").isdecimal()]:
-        raise ValueError(f"--weight cannot name classes of digits in text: {words.listed(codes)}.")
     for label, weight in weights:
         if (place := class_places([label], classes)[0]) < 0:
             known = words.listed(classes)

@@ -9,7 +9,6 @@ from scipy.special import expit, log_expit, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -70,7 +69,12 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
             totals = np.bincount(labels, weight, len(classes))
             mean = totals.sum() / np.count_nonzero(totals)
             return np.asarray(np.divide(mean, totals, np.zeros(len(totals)), where=totals > 0))
-        weights = compute_class_weight(self.class_weight, classes=classes, y=classes)
+        # scikit-learn's compute_class_weight would look the class "007" up under 7.
+        names = classes.tolist()
+        unweighted = [name for name in names if name not in self.class_weight]
+        if unweighted and len(names) - len(unweighted) != len(self.class_weight):
+            raise ValueError(f"The classes, {unweighted}, are not in class_weight")
+        weights = np.array([self.class_weight.get(name, 1.0) for name in names], np.float64)
         if not (np.isfinite(weights) & (weights >= 0)).all():
             raise ValueError(
                 f"class_weight must be finite and not negative; got {self.class_weight}."

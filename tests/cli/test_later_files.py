@@ -66,8 +66,8 @@ def test_codes_come_back_as_typed(run):
     codes = np.array(["007", "7", "0042"])[np.arange(40) % 3]
     table = pd.DataFrame({"x": np.arange(40) % 3 + X[:, 0] / 10, "y": codes})
     table.to_csv("train", index=False)
-    assert "cannot name" in run("train train model -w007 2").err
-    assert run("train train model -q") == (0, "", "")
+    assert run("train train model -w007 2 -w+7 3 -q") == (0, "", "")
+    assert jaxsmo.load("model")[-1].class_weight_.tolist() == [1, 2, 3]
     table.replace("7", "7.0").to_csv("test", index=False)
     assert run("predict test model out --json").facts["accuracy"] == 1
     assert Path("out").read_text().split() == codes.tolist()
