@@ -24,6 +24,7 @@ _HOMES = {
     "fit_nu_svc": "pure.fit",
     "fit_nu_svr": "pure.fit",
     "fit_one_class": "pure.fit",
+    "solve_dual": "pure.fit",
     "chunked": "pure.chunks",
     "Fit": "pure.fitted",
     "fit_across_hosts": "estimators.hosts",
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from jaxsmo.pure.fit import fit_ovr as fit_ovr
     from jaxsmo.pure.fit import fit_svc as fit_svc
     from jaxsmo.pure.fit import fit_svr as fit_svr
+    from jaxsmo.pure.fit import solve_dual as solve_dual
     from jaxsmo.pure.fitted import Fit as Fit
     from jaxsmo.qp.solution import Status as Status
     from jaxsmo.search.grid import GridSearchCV as GridSearchCV

@@ -80,6 +80,12 @@ def padded(array: NDArray[Any], length: int, dtype: DTypeLike | None = None) -> 
     return out
 
 
+def add_exactly(total: AnyArray, excess: AnyArray, term: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Add a term to Kahan's sum, whose `total` is too large by its `excess`."""
+    following = total + (term - excess)
+    return following, following - total - (term - excess)
+
+
 def rounded_up(count: AnyArray, grain: int) -> AnyArray:
     """Return the least multiple of `grain` that holds `count`."""
     return -(-count // grain) * grain
@@ -90,6 +96,12 @@ def bucket(count: int, smallest: int, factor: int = 2) -> int:
     while smallest < count:
         smallest *= factor
     return smallest
+
+
+def capacity(count: int) -> int:
+    """Round a length on a device up to 128 times a power of two, or to midway between two such."""
+    size = bucket(count, 128)
+    return 3 * size // 4 if size > 256 and 4 * count <= 3 * size else size
 
 
 def fitting(count: int, sizes: tuple[int, ...]) -> int:

@@ -15,7 +15,6 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsmo.arrays import AnyArray, aligned
-from jaxsmo.compiler import as_one_kernel as as_one_kernel
 from jaxsmo.compiler import cpu_options, jitted
 from jaxsmo.forks import is_xla_lost
 from jaxsmo.jax_settings import standard_settings, without_mesh
@@ -24,11 +23,13 @@ from jaxsmo.threads import SPARE_THREADS
 
 T = TypeVar("T")
 
-_AXIS = "devices"
-_SPLIT, _COPIED = PartitionSpec(_AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
+AXIS = "devices"
+SPLIT, COPIED = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
 
 # Share of the device's memory that kernel values may take unless the user names a size.
 _CACHE_SHARE = 0.25
+# The most that they may take of an accelerator's, whose rows and tiles need the rest.
+_MOST_CACHE_SHARE = 0.5
 # Assumed where the system does not report its memory.
 _UNKNOWN_MEMORY = 4 << 30
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -60,46 +61,50 @@ def refusing_jax(work: str) -> Iterator[None]:
 _SPARES: defaultdict[Any, list[AnyArray]] = defaultdict(list)
 
 
-@functools.cache
-def _split(
-    function: Callable[..., T], mesh: Mesh, is_split: tuple[bool, ...], **static: Any
-) -> Callable[..., T]:
-    specs = tuple(_SPLIT if flag else _COPIED for flag in is_split)
-    # Each device runs its own loops, for as long as its own share needs.
-    mapped = jax.shard_map(
-        functools.partial(function, **static),
-        mesh=mesh,
-        in_specs=specs,
-        out_specs=_SPLIT,
-        check_vma=False,
+def _how_to_get(platform: Any) -> str:
+    if platform == "cpu":
+        return (
+            "JAX has no CPU back end, which device='cpu' and a TPU's float64 work need. "
+            "Add it to JAX_PLATFORMS, as in JAX_PLATFORMS=tpu,cpu."
+        )
+    extra = (
+        '".[tpu]"' if platform == "tpu" else '".[cuda]", or ".[cuda12]" for a driver before 580,'
     )
-    return lambda *arguments: mapped(*arguments)
+    return (
+        f"device={platform!r} was asked for, but JAX finds none. Install support for it "
+        f"with pip install {extra} in the jaxsmo source folder."
+    )
+
+
+def is_device_set() -> bool:
+    """Whether the caller has told JAX which device or platforms to use."""
+    return bool(jax.default_device.value or jax.config.jax_platforms)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
 class Backend:
     """JAX devices of one `platform`, with the settings that the solver's programs need.
 
-    Work that is not split runs on the first.
+    Only the device engine uses more than the first.
     """
 
     devices: tuple[Any, ...]
     platform: str
 
     @classmethod
-    def named(cls, platform: str | None = None, count: int = 1) -> "Backend":
-        """Find `count` devices (-1 for all) of `platform`; `None` means JAX's default."""
+    def named(cls, platform: str | None = None, count: int = 1, holder: Any = None) -> "Backend":
+        """Find `count` devices (-1 for all) of `platform`; `None` means JAX's default.
+
+        The device that is the `holder` of the data goes first, unless another platform is named.
+        """
         require_xla()
-        chosen = platform or jax.default_device.value
+        is_wanted = holder is not None and platform in (None, holder.platform)
+        chosen = holder if is_wanted else platform or jax.default_device.value
         first = [] if chosen is None or isinstance(chosen, str) else [chosen]
         try:
             found = jax.local_devices(backend=first[0].platform if first else chosen)
         except RuntimeError as error:
-            extra = "tpu" if chosen == "tpu" else "cuda"
-            raise ValueError(
-                f"device={chosen!r} was asked for, but JAX finds none. Install support for it "
-                f'with: pip install ".[{extra}]" in the jaxsmo source folder.'
-            ) from error
+            raise ValueError(_how_to_get(chosen)) from error
         found = list(dict.fromkeys(first + found))
         if count > len(found):
             raise ValueError(
@@ -108,12 +113,12 @@ class Backend:
         return cls(tuple(found if count == -1 else found[:count]), found[0].platform)
 
     @classmethod
-    def available(cls, platform: str | None) -> "Backend":
+    def available(cls, platform: str | None, holder: Any = None) -> "Backend":
         """Like `named`, or else the default: a model trained on a GPU predicts without one."""
         try:
-            return cls.named(platform)
+            return cls.named(platform, 1, holder)
         except ValueError:
-            return cls.named()
+            return cls.named(None, 1, holder)
 
     @property
     def device(self) -> Any:
@@ -128,18 +133,15 @@ class Backend:
         return len(self.devices) > 1
 
     @property
-    def is_lone_cpu(self) -> bool:
-        """Whether programs run in turn, and read host arrays in place."""
-        return self.is_cpu and not self.is_split
-
-    @property
     def has_float64(self) -> bool:
         return self.platform != "tpu"
 
-    @functools.cached_property
-    def sharding(self) -> NamedSharding:
-        """Splits the first axis of an array over the devices."""
-        return NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), _SPLIT)
+    def only(self, device: Any) -> "Backend":
+        return Backend((device,), self.platform)
+
+    def sharding(self, *, is_split: bool) -> NamedSharding:
+        """Split the first axis of an array over the devices, or else give each all of it."""
+        return NamedSharding(Mesh(np.array(self.devices), (AXIS,)), SPLIT if is_split else COPIED)
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
@@ -187,15 +189,6 @@ class Backend:
             result: T = programs[key](*arguments)
         return result
 
-    def run_split(
-        self, function: Callable[..., T], is_split: tuple[bool, ...], *arguments: Any, **static: Any
-    ) -> T:
-        """Run `function` on every device, with its share of the first axis of marked arguments."""
-        mesh = self.sharding.mesh
-        assert isinstance(mesh, Mesh)
-        result: T = self.run(_split(function, mesh, is_split, **static), *arguments)
-        return result
-
     def spare(self, shape: tuple[int, ...], dtype: Any, *, for_host: bool = False) -> AnyArray:
         """Return an array for the host to overwrite, or a program that takes it first as `spare`.
 
@@ -217,11 +210,6 @@ class Backend:
         if len(spares) < self.workers + SPARE_THREADS:
             spares.append(array)
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        """Return zeros that were made on the devices, split along their first axis."""
-        with self.scope():
-            return jax.numpy.zeros(shape, dtype, device=self.sharding if self.is_split else None)
-
     def put(self, tree: T) -> T:
         """Move arrays to the device, keeping their dtype."""
         with self.scope():
@@ -229,17 +217,18 @@ class Backend:
         return moved
 
     def memory(self) -> int:
-        """Return the devices' total memory in bytes; a container's or process's limit counts."""
+        """Return one device's memory in bytes; a container's or process's limit counts."""
         if self.is_cpu:
             return host_memory()
-        each = (self.device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
-        return int(each) * len(self.devices)
+        return int((self.device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY))
 
     def cache_bytes(self, megabytes: float | None = None) -> int:
-        """Return the budget for stored kernel values."""
+        """Return each device's budget for stored kernel values."""
         if megabytes is None:
             return int(_CACHE_SHARE * self.memory())
-        return int(min(megabytes * 2**20, self.memory()))
+        return int(
+            min(megabytes * 2**20, (1 if self.is_cpu else _MOST_CACHE_SHARE) * self.memory())
+        )
 
 
 @functools.cache

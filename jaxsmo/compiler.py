@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxsmo.kernels import Kernel
+from jaxsmo.kernels.termwise import SUMS_ARE_FUSED
 
 T = TypeVar("T")
 
@@ -93,7 +94,15 @@ def jitted(
     function: Callable[..., T], is_cpu: bool, one_core: bool, **static: Any
 ) -> Callable[..., T]:
     """Return `function` under a new `jax.jit`, with its `static` keywords bound."""
-    bound = functools.wraps(function)(functools.partial(function, **static))
+
+    @functools.wraps(function)
+    def bound(*arguments: Any) -> T:
+        token = SUMS_ARE_FUSED.set(True)
+        try:
+            return function(*arguments, **static)
+        finally:
+            SUMS_ARE_FUSED.reset(token)
+
     options = cpu_options() if is_cpu else None
     if one_core and options and _DISABLED in options:
         options = options | {_DISABLED: f"{options[_DISABLED]},{_SPREADING}"}

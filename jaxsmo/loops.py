@@ -3,11 +3,12 @@
 Windows let one program of a fixed shape serve problems of every size, each at its own cost.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray
@@ -47,6 +48,39 @@ def write_transposed(
     return done
 
 
+def each(function: Callable[..., T]) -> Callable[..., T]:
+    """Like `jax.vmap`, but a batch of one runs unbatched, which is much faster on a CPU."""
+
+    def mapped(*batches: Any) -> T:
+        if len(jax.tree.leaves(batches)[0]) > 1:
+            return jax.vmap(function)(*batches)
+        result = function(*jax.tree.map(lambda batch: batch[0], batches))
+        batch: T = jax.tree.map(lambda array: jnp.asarray(array)[None], result)
+        return batch
+
+    return mapped
+
+
+def into_one_batch(function: Callable[[Any], T], count: int, is_batched: Any, batch: Any) -> T:
+    """Serve the `count` lanes of a `vmap` by one call of a function that takes a batch already."""
+
+    def joined(has_axis: bool, array: Array) -> Array:
+        return lax.collapse(array if has_axis else lax.broadcast(array, (count,)), 0, 2)
+
+    results = function(jax.tree.map(joined, is_batched, batch))
+    split: T = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), results)
+    return split
+
+
+def when(is_needed: Array, change: Callable[[T], T], state: T) -> T:
+    """Apply `change` or not. Under `vmap`, unlike `lax.cond`, it runs only if a lane needs it."""
+
+    def once(carried: tuple[Array, T]) -> tuple[Array, T]:
+        return jnp.array(False), change(carried[1])
+
+    return lax.while_loop(lambda carried: carried[0], once, (is_needed, state))[1]
+
+
 class Window(NamedTuple):
     """`width` variables from `first`, or all. Calling it cuts the last axis of a tree's arrays."""
 
@@ -67,49 +101,109 @@ class Window(NamedTuple):
         return tree if self.first is None else jax.tree.map(cut, tree)
 
 
-class Span(NamedTuple):
-    """The variables from `first` to `stop`, which are multiples of `WINDOW`, or else all."""
+Measure = Callable[[Window], Array]
 
-    first: AnyArray = None
-    stop: AnyArray = None
+_COMBINATIONS = {"max": lax.max, "min": lax.min, "sum": lax.add}
 
-    @property
-    def is_windowed(self) -> bool:
-        return self.first is not None
+
+def _neutral(kind: str, dtype: Any) -> Any:
+    """Return the value that a reduction starts from. Integers are never negative here."""
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    return dtype.type({"max": -np.inf if is_float else 0, "min": np.inf, "sum": 0}[kind])
+
+
+class Whole:
+    """Passes over all the variables at once.
+
+    The pair loop touches its vectors only through these methods, so that subclasses can run it
+    where vectors are stored differently.
+    """
+
+    def index(self, cut: Window, like: Array) -> Array:
+        """Return the numbers of the variables in `cut`, as integers as wide as `like`."""
+        index = jnp.arange(like.size, dtype=f"int{8 * like.dtype.itemsize}")
+        return index if cut.first is None else index + cut.first
+
+    def read(self, vector: Array, index: Array) -> Array:
+        """Return one variable's entry."""
+        return at(vector, index)
+
+    def put(self, vector: Array, index: Array, value: Array) -> Array:
+        """Set one variable's entry."""
+        # Unlike a scatter, this fuses with its neighbours, under `vmap` too.
+        return jnp.where(jnp.arange(vector.size, dtype=index.dtype) == index, value, vector)
+
+    def fill(self, old: Array, compute: Callable[[Window, Array], AnyArray]) -> Array:
+        """Replace each window of `old` by `compute` of that window and its old values."""
+        return jnp.asarray(compute(Window(), old))
+
+    def reduce(self, kind: str, measure: Measure) -> Array:
+        """Return the "max", "min" or "sum" of what `measure` gives for every variable."""
+        total: Array = getattr(measure(Window()), kind)()
+        return total
+
+    def for_all(self, flag: Array) -> Array:
+        """Return a scalar `flag` in the form that can select between whole vectors."""
+        return flag
+
+    def once(self, *scalars: Array) -> Sequence[Array]:
+        """Return scalars that are computed once, however many vectors depend on them."""
+        # XLA would repeat them inside each vector's update, and then have to copy the vectors. It
+        # never repeats a reduction, so they are gathered by one.
+        slot = jnp.arange(2 * len(scalars)).reshape(2, -1)
+        return list(jnp.sum(sum(jnp.where(slot == k, x, 0) for k, x in enumerate(scalars)), 0))
+
+    def repeat(
+        self, body: Callable[[T], T], state: T, goes_on: Callable[[T], Array], most: int
+    ) -> T:
+        """Apply `body` while `goes_on`, which is at most `most` times."""
+        return lax.while_loop(goes_on, body, state)
+
+
+class Paired(Whole):
+    """Passes over an even number of variables, with reductions that suit any program on a CPU."""
+
+    def reduce(self, kind: str, measure: Measure) -> Array:
+        values, combine = measure(Window()), _COMBINATIONS[kind]
+        neutral = _neutral(kind, values.dtype)
+        # On a CPU, XLA splits a plain reduction into a tree of loops that is four times as slow,
+        # and a caller's `jit` has no option against that. It leaves a pair of reductions alone.
+        halves = lax.reduce(
+            [values[: values.size // 2], values[values.size // 2 :]],
+            [neutral] * 2,
+            lambda a, b: list(map(combine, a, b)),
+            (0,),
+        )
+        return combine(*halves)
+
+
+class Span(Whole):
+    """Passes over the variables from `first` to `stop`, which are multiples of `WINDOW`."""
+
+    def __init__(self, first: AnyArray, stop: AnyArray) -> None:
+        self.first, self.stop = first, stop
 
     def loop(self, body: Callable[[Window, T], T], start: T) -> T:
         """Pass a value through `body` for each window."""
-        if not self.is_windowed:
-            return body(Window(), start)
         return lax.while_loop(
             lambda state: state[0] < self.stop,
             lambda state: (state[0] + WINDOW, body(Window(state[0]), state[1])),
             (self.first, start),
         )[1]
 
-    def fold(
-        self, combine: Callable[..., Any], measure: Callable[[Window], Any], neutral: Any
-    ) -> Any:
-        """Combine what `measure` gives for each window."""
-        if not self.is_windowed:
-            return measure(Window())
-        return self.loop(lambda cut, total: jax.tree.map(combine, total, measure(cut)), neutral)
+    def put(self, vector: Array, index: Array, value: Array) -> Array:
+        return write(vector, value, index)
 
     def fill(self, old: Array, compute: Callable[[Window, Array], AnyArray]) -> Array:
-        """Replace each window of `old` by `compute` of that window and its old values."""
+        return self.loop(lambda cut, array: write(array, compute(cut, cut(array)), cut.first), old)
 
-        def body(cut: Window, array: Array) -> Array:
-            values = compute(cut, cut(array))
-            return values if cut.first is None else write(array, values, cut.first)
+    def reduce(self, kind: str, measure: Measure) -> Array:
+        def add_window(cut: Window, total: Array) -> Array:
+            return _COMBINATIONS[kind](total, getattr(measure(cut), kind)())
 
-        return self.loop(body, old)
-
-    def put(self, vector: Array, index: Array, value: Array) -> Array:
-        """Set one variable's entry."""
-        if self.is_windowed:
-            return write(vector, value, index)
-        # Unlike a scatter, this fuses with its neighbours, under `vmap` too.
-        return jnp.where(jnp.arange(vector.size, dtype=index.dtype) == index, value, vector)
+        dtype = jax.eval_shape(lambda: measure(Window(self.first))).dtype
+        total: Array = self.loop(add_window, _neutral(kind, dtype))
+        return total
 
 
-ALL = Span()
+ALL = Whole()

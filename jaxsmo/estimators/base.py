@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from jax import Array
 from scipy import sparse
 from sklearn import get_config
 from sklearn.base import BaseEstimator
@@ -19,12 +18,13 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
-from jaxsmo.backend import Backend, host_memory
+from jaxsmo.backend import Backend, host_memory, is_device_set
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.progress import progress_bar
 from jaxsmo.forks import is_xla_lost
 from jaxsmo.gram.base import merged, union
 from jaxsmo.gram.hosts import HostsMatrix, HostsSource
+from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix, accelerator_of, on_host
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed, subset
 from jaxsmo.jax_settings import standard_settings
 from jaxsmo.kernels import Kernel, Linear
@@ -34,6 +34,7 @@ from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import batch
 from jaxsmo.solvers.checkpoint import Checkpoint
+from jaxsmo.solvers.on_device import repays_accelerator
 from jaxsmo.solvers.pairwise import PairwiseSMO
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.writing import FilePath
@@ -84,6 +85,8 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
 
     # Whether the variables of each problem sum to zero.
     _is_balanced: ClassVar[bool] = True
+    # Set on a model that takes rows of any width. It returns a model and rows of one width.
+    _match_width: Callable[[Any, Any], tuple[Any, Any]] | None = None
 
     kernel: Any
     tol: float
@@ -135,11 +138,13 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         inputs.check_parameters(self)
-        backend = self._backend()
-        settings = self._settings(backend)
-        X = inputs.check_rows(self, X, reset=True, stays_on=backend)
-        weight = inputs.check_weights(sample_weight, row_count(X))
-        task = self._pose(y, weight)
+        began, named = (
+            time.monotonic(),
+            Backend.named(self.device, self.n_devices, accelerator_of(X)),
+        )
+        X = inputs.check_rows(self, X, reset=True, stays_on=named)
+        weight = inputs.check_weights(on_host(sample_weight), row_count(X))
+        task = self._pose(on_host(y), weight)
         if self.warm_start and self.__sklearn_is_fitted__():
             self._start_from_last_fit(task, row_count(X))
         kernel = inputs.make_kernel(self, X, weight)
@@ -150,7 +155,8 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         if len(rows) < row_count(X):
             used = subset(X, rows, kernel)
             problems = [p._replace(sample=np.searchsorted(rows, p.sample)) for p in problems]
-        source = self._source(kernel, used, backend)
+        backend = self._backend(used, [len(problem.sample) for problem in problems])
+        source, settings = self._source(kernel, used, backend), self._settings(backend, began)
         count = len(task.problems)
 
         def finish(number: int, solution: Solution) -> None:
@@ -175,17 +181,29 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         """Take in the solutions of `task.extras`; the caller's row i is `places[i]` of `source`."""
         raise NotImplementedError
 
-    def _backend(self) -> Backend:
-        return Backend.named(self.device, self.n_devices)
+    def _backend(self, X: Any, sizes: list[int]) -> Backend:
+        """Return where to solve problems of so many variables over the rows of X."""
+        if isinstance(X, DeviceMatrix):
+            return X.backend
+        backend = Backend.named(self.device, self.n_devices)
+        is_chosen = self.device or self.n_devices != 1 or is_device_set()
+        if (
+            backend.is_cpu
+            or is_chosen
+            or isinstance(X, RemoteMatrix)
+            or repays_accelerator(X, sizes)
+        ):
+            return backend
+        return Backend.named("cpu")
 
-    def _settings(self, backend: Backend) -> Settings:
+    def _settings(self, backend: Backend, began: float | None = None) -> Settings:
         return Settings(
             tol=float(self.tol),
             max_steps=math.inf if self.max_iter == -1 else self.max_iter,
-            deadline=time.monotonic() + (self.max_time or math.inf),
+            deadline=(began or time.monotonic()) + (self.max_time or math.inf),
             cache_bytes=backend.cache_bytes(self.cache_size),
             shrinking=self.shrinking,
-            may_use_primal=self.solver == "auto",
+            solver="block" if self.solver == "pairwise" else self.solver,
         )
 
     def _source(self, kernel: AnyKernel, X: Any, backend: Backend) -> Source:
@@ -332,11 +350,15 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             return finish(X.scores)
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        may_stay = isinstance(X, Array) and not (
-            is_sparse(self._expansion.vectors) or is_xla_lost()
-        )
-        stays_on = Backend.available(self.device) if may_stay else None
-        with standard_settings() if may_stay else nullcontext():
+        if self._match_width is not None:
+            wider, X = self._match_width(self, X)
+            if wider is not self:
+                return np.asarray(wider._scores(X, finish, clearance))
+        kernel, holder = self._expansion.kernel, None if is_xla_lost() else accelerator_of(X)
+        stays_on = holder and Backend.available(self.device, holder)
+        with standard_settings() if holder else nullcontext():
+            if holder and is_sparse(self._expansion.vectors):
+                X, stays_on = on_host(X), None
             X = inputs.check_rows(self, X, reset=False, stays_on=stays_on)
-            inputs.check_domain(self._expansion.kernel, X)
+            inputs.check_domain(kernel, X)
         return self._expansion.apply(X, self.device, finish, clearance)

@@ -22,7 +22,7 @@ def _check_own(model: BaseSVM, X: Any, y: Any, weight: Any) -> tuple[Floats, np.
     for name, value in _REQUIRED.items():
         if getattr(model, name) != value:
             raise ValueError(f"{name} must be {value!r} in a fit across hosts.")
-    if model.solver == "pairwise" or not inputs.has_kernel_object(model):
+    if model.solver in ("pairwise", "device") or not inputs.has_kernel_object(model):
         raise ValueError(
             "A fit across hosts needs the block solver and a named or built-in kernel."
         )

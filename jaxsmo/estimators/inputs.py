@@ -82,7 +82,7 @@ _RULES: dict[str, tuple[Any, str]] = {
     "max_time": _OPTIONAL_POSITIVE,
     "decision_function_shape": _one_of("ovr", "ovo"),
     "multi_class": _one_of("ovo", "ovr"),
-    "solver": _one_of("auto", "block", "pairwise"),
+    "solver": _one_of("auto", "block", "device", "pairwise"),
     "device": (
         lambda v: v is None or _is_one_of(v, ("cpu", "gpu", "tpu")),
         "None, 'cpu', 'gpu' or 'tpu'",
@@ -113,8 +113,8 @@ def check_parameters(model: Any) -> None:
     if model.checkpoint is not None and (
         model.solver == "pairwise" or model.selection != "second_order"
     ):
-        raise ValueError("checkpoint needs the block solver.")
-    if model.solver == "block" and model.selection != "second_order":
+        raise ValueError("checkpoint needs the block solver or the device engine.")
+    if model.solver in ("block", "device") and model.selection != "second_order":
         raise ValueError("selection applies to solver='pairwise'; blocks use 'second_order'.")
 
 

@@ -10,7 +10,7 @@ from sklearn.utils.validation import validate_data
 from jaxsmo import kernels
 from jaxsmo.arrays import Matrix, is_sparse, row_count
 from jaxsmo.backend import Backend
-from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix
+from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix, accelerator_of, as_jax
 
 # Values up to which scikit-learn's validation costs more in overhead than in reading them.
 _SMALL = 1 << 18
@@ -98,12 +98,14 @@ def has_kernel_object(model: Any) -> bool:
 
 
 def _left_on_device(model: Any, X: Any, backend: Backend) -> Any:
-    """Wrap a sound JAX array that is on this accelerator; return anything else as it is."""
-    if not (isinstance(X, jax.Array) and X.ndim == 2 and X.size and has_kernel_object(model)):
+    """Wrap a sound array that is on this accelerator, and bring any other to the host."""
+    if accelerator_of(X) is None:
         return X
-    if backend.is_cpu or backend.is_split or X.devices() != {backend.device} or X.dtype.kind != "f":
-        return X
-    return DeviceMatrix(X, backend) if backend.run(_is_finite, X) else X
+    X = as_jax(X)
+    is_usable = X.ndim == 2 and X.size and has_kernel_object(model) and X.dtype.kind != "c"
+    if is_usable and not backend.is_cpu and X.devices() == {backend.device}:
+        return DeviceMatrix(X, backend) if backend.run(_is_finite, X) else np.asarray(X)
+    return np.asarray(X)
 
 
 def _is_finite(X: jax.Array) -> jax.Array:

@@ -56,7 +56,7 @@ def _record(step: Any) -> Record:
 def svm_record(model: Any) -> Record:
     """Describe one of the five estimators."""
     name = type(model).__name__
-    if name not in SVMS or type(model) not in (getattr(svm, name), getattr(widths, name)):
+    if name not in SVMS or type(model) is not getattr(svm, name):
         hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
         raise ValueError(
             f"model must be, or end in, jaxsmo's {', '.join(SVMS)}; got "
@@ -156,9 +156,10 @@ def build_svm(record: Record) -> Any:
     kernel, layout = fitted.pop("kernel"), fitted.get("file_layout_", {})
     _require(record.kind in SVMS, "the last step")
     _check_layout(layout)
-    home = widths if "index_base" in layout else svm
     # A file must not choose where a later fit writes.
-    model = _restore(getattr(home, record.kind), record.parameters | {"checkpoint": None}, fitted)
+    model = _restore(getattr(svm, record.kind), record.parameters | {"checkpoint": None}, fitted)
+    if "index_base" in layout:
+        model._match_width = widths.any_width
     inputs.check_parameters(model)
     count, width = len(model.support_), model.n_features_in_
     _check(model.support_, (count,), "support_", "iu")

@@ -8,8 +8,6 @@ import numpy as np
 from scipy import sparse
 
 from jaxsmo.arrays import Matrix, is_sparse
-from jaxsmo.estimators import svm
-from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.files.steps import Columns, Scaler, resized, split
 from jaxsmo.gram.sources import precomputed
 
@@ -68,36 +66,10 @@ def matched(model: Any, X: Any) -> tuple[Any, Any]:
     return model, X if takes_sparse else X.toarray()
 
 
-class AnyWidth(BaseSVM):
-    """An SVM that came from LIBSVM text, and so takes sparse rows of any width."""
-
-    n_features_in_: int
-
-    def _scores(self, X: Any, *arguments: Any, **keywords: Any) -> np.ndarray:
-        model = self
-        if self.__sklearn_is_fitted__():
-            # An `svm-train` model does not record its width: its last columns may all be zero.
-            may_be_wider = not hasattr(self, "shape_fit_") and np.ndim(X) == 2
-            if sparse.issparse(X) or (may_be_wider and np.shape(X)[1] > self.n_features_in_):
-                model, X = reconciled(self, X)
-        return BaseSVM._scores(model, X, *arguments, **keywords)
-
-
-class SVC(AnyWidth, svm.SVC):
-    pass
-
-
-class NuSVC(AnyWidth, svm.NuSVC):
-    pass
-
-
-class SVR(AnyWidth, svm.SVR):
-    pass
-
-
-class NuSVR(AnyWidth, svm.NuSVR):
-    pass
-
-
-class OneClassSVM(AnyWidth, svm.OneClassSVM):
-    pass
+def any_width(model: Any, X: Any) -> tuple[Any, Any]:
+    """Be the `_match_width` of an SVM that came from LIBSVM text."""
+    # An `svm-train` model does not record its width: its last columns may all be zero.
+    may_be_wider = not hasattr(model, "shape_fit_") and np.ndim(X) == 2
+    if sparse.issparse(X) or (may_be_wider and np.shape(X)[1] > model.n_features_in_):
+        return reconciled(model, X)
+    return model, X

@@ -54,6 +54,10 @@ class Gram(ABC):
     def times(self, product: Product) -> Floats:
         """Return the (r,) or (r, p) product in float64."""
 
+    def agreed(self, array: np.ndarray) -> np.ndarray:
+        """Return one process's version of a result that every process of the fit has computed."""
+        return array
+
     def blocks(self, samples: Indices) -> AnyArray:
         """Return the (lanes, q, q) square submatrices for (lanes, q) rows."""
         out = aligned((*samples.shape, samples.shape[1]), self.dtype)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import Floats, Indices, aligned, bucket, padded
-from jaxsmo.backend import as_one_kernel
+from jaxsmo.compiler import as_one_kernel
 from jaxsmo.gram.base import CALL_COST, GATHER_COST, READ_COST, Gram, Product, union
 from jaxsmo.gram.square import SHAPE, SIDE, Gathered, Square
 from jaxsmo.gram.tiled import tiles

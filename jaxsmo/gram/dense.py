@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jax import Array
 
 from jaxsmo.arrays import (
     AnyArray,
@@ -13,13 +12,13 @@ from jaxsmo.arrays import (
     aligned,
     bucket,
     is_sparse,
-    padded,
     rounded_up,
+    row_squares,
 )
 from jaxsmo.backend import Backend
 from jaxsmo.gram import codes
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
-from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix
+from jaxsmo.gram.remote import RemoteMatrix
 
 # Values converted at a time, so that the float64 intermediate stays in the processor's cache.
 _CHUNK_VALUES = 1 << 16
@@ -37,10 +36,6 @@ def standard_width(width: int) -> int:
     """Round a number of columns up a little, so that tables of similar width share programs."""
     grain = 8 if width <= 64 else max(16, bucket(width, 1) // 64)
     return int(rounded_up(width, grain))
-
-
-def gather_rows(table: Array, index: Array) -> Array:
-    return table[index]
 
 
 class DenseRows:
@@ -61,20 +56,15 @@ class DenseRows:
         self.count, self.width = X.shape[0], width
         self._table: AnyArray = None
         self._step: np.float32 | None = None  # if the table holds codes
-        self._is_on_host = backend.is_cpu
         largest = 2048 if self.width > _WIDE else 4096
-        if not backend.is_cpu:
-            largest = 32768
-        while largest > 256 and largest * self.width > _OPERAND_VALUES * (
-            1 if backend.is_cpu else 8
-        ):
+        while largest > 256 and largest * self.width > _OPERAND_VALUES:
             largest //= 2
         self.row_tiles: tuple[int, ...] = (largest // 4, largest)
         self.column_tiles: tuple[int, ...] = (largest // 32, largest // 8)
         # Column tiles prepared together and summed on the device. It bounds memory and rounding.
         self.panel = 8
         self.is_very_wide = (
-            backend.is_lone_cpu and width > _VERY_WIDE and not isinstance(X, RemoteMatrix)
+            backend.is_cpu and width > _VERY_WIDE and not isinstance(X, RemoteMatrix)
         )
         if self.is_very_wide:
             height = bucket(_OPERAND_VALUES // (2 * width), 1)
@@ -104,19 +94,14 @@ class DenseRows:
 
     def keep(self) -> Floats:
         """Convert all the rows once, for repeated use; return their squared norms."""
-        capacity = self.count if self.backend.is_cpu else bucket(self.count, 4096)
-        if isinstance(self.X, DeviceMatrix) and self.X.backend == self.backend:
-            self._table, squares = self.X.converted(self.centre, self.dtype, (capacity, self.width))
-            return squares
         if (coded_squares := self._keep_codes()) is not None:
             return coded_squares
-        table = aligned((capacity, self.width), self.dtype, zero=capacity > self.count)
+        self._table = table = aligned((self.count, self.width), self.dtype)
         self._convert(None, table)
-        self._store(table)
-        return np.asarray(np.einsum("nd,nd->n", table, table)[: self.count], float)
+        return np.asarray(row_squares(table), float)
 
     def _keep_codes(self) -> Floats | None:
-        is_plain = self.backend.is_lone_cpu and self.dtype is np.float32
+        is_plain = self.backend.is_cpu and self.dtype is np.float32
         if not (is_plain and self.width >= _WORTH_CODING and self.count):
             return None
         _, sample = next(self._chunks(np.arange(0, self.count, -(-self.count // _STEP_ROWS))))
@@ -130,13 +115,8 @@ class DenseRows:
         self._table, self._step = table, np.float32(step)
         return np.concatenate(squares)
 
-    def _store(self, table: Floats) -> None:
-        self._table = table if self._is_on_host else self.backend.put(table)
-
     def take(self, index: Indices, size: int, used: int | None = None) -> AnyArray:
         """Return the rows `index` as a (size, d) operand. Padding is finite, up to row `used`."""
-        if self._table is not None and not self._is_on_host:
-            return self.backend.run(gather_rows, self._table, padded(index, size, np.int32))
         count = len(index)
         is_run = count == size and index[-1] - index[0] == size - 1 and (np.diff(index) == 1).all()
         if self._table is None:

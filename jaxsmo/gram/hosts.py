@@ -1,7 +1,8 @@
 """Rows spread over the processes of `jax.distributed`.
 
 Every process runs the same solver on the same β and errors, so all make the same requests in the
-same order and take the same decisions. Each computes kernel values for its own rows only.
+same order and take the same decisions. Each computes kernel values for its own rows only, and
+all take the first one's solution of a block.
 """
 
 import zlib
@@ -101,6 +102,11 @@ class HostsGram(Gram):
         if out is not None:
             out[:] = values
         return values
+
+    def agreed(self, array: np.ndarray) -> np.ndarray:
+        # Two cards may pick different kernels, and one ulp would put the processes out of step.
+        counts = np.where(np.arange(jax.process_count()) == 0, len(array), 0)
+        return exchange(np.ascontiguousarray(array[: counts[jax.process_index()]]), counts)
 
     def blocks(self, samples: Indices) -> AnyArray:
         rows, places = np.unique(samples, return_inverse=True)

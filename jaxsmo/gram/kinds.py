@@ -18,6 +18,6 @@ def tiled_gram(kernel: Kernel, left: Rows, right: Rows) -> TiledGram:
         kind = LoopedLinearGram if LoopedGram.suits(left) else LinearGram
     elif LoopedGram.suits(left):
         kind = LoopedGram
-    elif isinstance(left, SparseRows) and left.backend.is_cpu:
+    elif isinstance(left, SparseRows):
         kind = ThreadedGram
     return kind(kernel, left, right)

@@ -1,4 +1,4 @@
-"""Dense rows on a lone CPU, whose programs loop over tiles and so serve requests of any size."""
+"""Dense rows on a CPU, whose programs loop over tiles and so serve requests of any size."""
 
 from collections.abc import Iterator
 
@@ -75,10 +75,8 @@ class LoopedGram(TiledGram):
 
     @staticmethod
     def suits(rows: object) -> bool:
-        """Whether they are dense, on a lone CPU, and not too wide for an operand of `SIDE` rows."""
-        return (
-            isinstance(rows, DenseRows) and rows.backend.is_lone_cpu and rows.row_tiles[-1] >= SIDE
-        )
+        """Whether they are dense, on a CPU, and not too wide for an operand of `SIDE` rows."""
+        return isinstance(rows, DenseRows) and rows.backend.is_cpu and rows.row_tiles[-1] >= SIDE
 
     def square(self, samples: Indices, share: float) -> Square:
         store, index = self.backend.spare(SHAPE, self.dtype), samples.ravel()

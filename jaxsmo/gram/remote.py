@@ -3,12 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, namespace, padded
 from jaxsmo.backend import Backend
+
+# DLPack's codes for the host's memory, plain or pinned.
+_HOST_MEMORY = (1, 3, 11)
 
 
 def row_moments(rows: AnyArray, origin: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -45,12 +49,27 @@ def _read(array: Array, rows: Array) -> Array:
     return array[rows]
 
 
-def _convert(
-    array: Array, centre: Array, *, dtype: Any, shape: tuple[int, int]
-) -> tuple[Array, Array]:
-    table = (array - centre).astype(dtype)
-    padding = [(0, wanted - length) for wanted, length in zip(shape, table.shape, strict=True)]
-    return jnp.pad(table, padding), (table * table).sum(1)
+def accelerator_of(array: Any) -> Any:
+    """Return the accelerator that holds a JAX array or a DLPack tensor, or else `None`."""
+    if isinstance(array, np.ndarray):
+        return None
+    if not isinstance(array, Array):
+        if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] in _HOST_MEMORY:
+            return None
+        array = as_jax(array)
+    device = min(array.devices(), key=lambda device: device.id)
+    return None if device.platform == "cpu" else device
+
+
+def as_jax(array: Any) -> Array:
+    """View a DLPack tensor as a JAX array, with no copy and no loss of digits."""
+    with jax.enable_x64(True):
+        return array if isinstance(array, Array) else jnp.from_dlpack(array)
+
+
+def on_host(array: Any) -> Any:
+    """Fetch an array from its accelerator, and return anything else as it is."""
+    return array if accelerator_of(array) is None else np.asarray(as_jax(array))
 
 
 class DeviceMatrix(RemoteMatrix):
@@ -75,11 +94,3 @@ class DeviceMatrix(RemoteMatrix):
 
     def min(self) -> float:
         return float(self.backend.run(jnp.min, self.array))
-
-    def converted(
-        self, centre: Floats | None, dtype: Any, shape: tuple[int, int]
-    ) -> tuple[Array, Floats]:
-        """Return the padded rows less `centre` in `dtype`, and their squared norms."""
-        centre = np.zeros(self.shape[1]) if centre is None else centre
-        table, squares = self.backend.run(_convert, self.array, centre, dtype=dtype, shape=shape)
-        return table, np.asarray(squares, float)

@@ -1,14 +1,23 @@
 """Chooses how to evaluate a kernel on given data: the form of the rows, the centre, the dtype."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
+from jaxsmo.arrays import (
+    Floats,
+    Indices,
+    Matrix,
+    capacity,
+    is_sparse,
+    rounded_up,
+    row_count,
+    select,
+)
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
 from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
@@ -17,8 +26,9 @@ from jaxsmo.gram.dense import DenseRows, standard_width
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
 from jaxsmo.gram.kinds import tiled_gram
 from jaxsmo.gram.remote import RemoteMatrix
-from jaxsmo.gram.sharded import ShardedRows
-from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form
+from jaxsmo.gram.resident import ResidentRows, upload
+from jaxsmo.gram.segments import SegmentRows, Segments
+from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form, renumbered, sparse_cost
 from jaxsmo.gram.tiled import Rows, tiles
 from jaxsmo.gram.wide import WideGram
 from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
@@ -26,6 +36,7 @@ from jaxsmo.programs import hold_programs
 
 # A kernel object, or a function of two sets of rows that only the host can run.
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
+Uploaded: TypeAlias = tuple[jax.Array, Floats | None]
 
 # The share of rows that must repeat another before their values are computed only once.
 _WORTH_MERGING = 0.1
@@ -70,6 +81,7 @@ class Source:
         is_vast = self.is_tiled and is_sparse(X) and X.shape[1] > max(X.nnz, 1 << 16)
         self._vocabulary = np.unique(X.indices) if is_vast else None
         self._kept: dict[tuple[type, bool, bool], tuple[Rows, Floats]] = {}
+        self._uploads: dict[Hashable, Any] = {}
 
     def with_kernel(self, kernel: Kernel) -> "Source":
         """Return the source for other hyperparameters, sharing the converted rows."""
@@ -98,14 +110,65 @@ class Source:
             return self.centre
         return self.centre if any(isinstance(part, RBF) for part in parts(self.formula)) else None
 
+    @property
+    def capacity(self) -> int:
+        """The number of rows on the devices, with padding."""
+        return int(rounded_up(capacity(self.count), len(self.backend.devices)))
+
+    def _upload(
+        self, X: Matrix, dtype: type[np.floating], backend: Backend, by_rows: bool = False
+    ) -> Uploaded:
+        """Put rows on the devices. Return them, and the centre that is yet to be subtracted."""
+        centre, height = (
+            self.centre_for(dtype),
+            rounded_up(capacity(X.shape[0]), len(backend.devices)),
+        )
+        shape = height, height if self.kernel is precomputed else self.padded_width
+        if not (backend.has_float64 or isinstance(X, RemoteMatrix)):
+            # The cast to float32 must come after the subtraction.
+            return upload(centred(X[:], centre), shape, backend, by_rows=by_rows), None
+        if X is not self.X:
+            return upload(X, shape, backend), centre
+        if (key := (shape, backend, by_rows)) not in self._uploads:
+            self._uploads[key] = upload(X, shape, backend, by_rows=by_rows)
+        return self._uploads[key], centre
+
+    def uploaded(self, dtype: type[np.floating], *, by_rows: bool = False) -> Uploaded:
+        """Return our dense rows on all the devices, where they stay, and the centre for `dtype`."""
+        return self._upload(self.X, dtype, self.backend, by_rows)
+
+    def _sparse(self, X: Matrix, dtype: type[np.floating]) -> Matrix:
+        X = X if is_sparse(X) else type(self.X)(X)
+        return renumbered(centred(X, self.centre_for(dtype)), self._vocabulary)
+
+    def _segments(self, X: Matrix, dtype: type[np.floating], backend: Backend) -> Segments:
+        uploads = self._uploads if X is self.X else {}
+        if (key := (self.centre_for(dtype) is None, backend)) not in uploads:
+            with backend.scope():
+                segments = Segments.of(self._sparse(X, dtype))
+                uploads[key] = jax.device_put(segments, backend.sharding(is_split=False))
+        found: Segments = uploads[key]
+        return found
+
+    def segments(self, dtype: type[np.floating]) -> Segments:
+        """Return our sparse rows on all the devices, where they stay, centred for `dtype`."""
+        return self._segments(self.X, dtype, self.backend)
+
     def _rows(self, X: Matrix, dtype: type[np.floating]) -> Rows:
         backend = self.backend.precise if dtype is np.float64 else self.backend
-        centre = self.centre_for(dtype)
-        if is_sparse(self.X):
-            X = X if is_sparse(X) else type(self.X)(X)
-            return SparseRows(centred(X, centre), self._vocabulary, dtype, backend)
-        kind = ShardedRows if backend.is_split else DenseRows
-        return kind(X, centre, dtype, backend, self.padded_width)
+        # Rows that are too many for one of several devices stay on the host, and go up as needed.
+        is_resident, backend = (
+            not (backend.is_cpu or backend.is_split),
+            backend.only(backend.device),
+        )
+        if not is_sparse(self.X):
+            if not is_resident:
+                return DenseRows(X, self.centre_for(dtype), dtype, backend, self.padded_width)
+            return ResidentRows(X, *self._upload(X, dtype, backend), dtype, backend)
+        if backend.is_cpu:
+            return SparseRows(self._sparse(X, dtype), dtype, backend)
+        cost = sparse_cost(self.X) * np.dtype(dtype).itemsize / 4
+        return SegmentRows(self._segments(X, dtype, backend), X.shape[0], cost, dtype, backend)
 
     def _key(self, dtype: type[np.floating]) -> tuple[type, bool, bool]:
         return dtype, self.centre_for(dtype) is None, self.may_pad
@@ -206,7 +269,7 @@ class Source:
     @property
     def can_cache(self) -> bool:
         """Whether programs read values that are stored on the host in place."""
-        return self.backend.is_lone_cpu and self.is_local
+        return self.backend.is_cpu and self.is_local
 
     @property
     def is_dear(self) -> bool:

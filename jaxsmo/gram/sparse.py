@@ -1,4 +1,4 @@
-"""CSR rows as operands for the tile programs.
+"""CSR rows as operands for a CPU's tile programs.
 
 One side of a tile stays sparse. The other, a few hundred rows at most, is spread over just the
 columns that it uses, so each non-zero of the first side costs one vector multiply-add.
@@ -22,12 +22,11 @@ from jaxsmo.arrays import (
     padded,
     row_squares,
 )
-from jaxsmo.backend import Backend, as_one_kernel
+from jaxsmo.backend import Backend
+from jaxsmo.compiler import as_one_kernel
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
 from jaxsmo.loops import Span, Window, at, write_transposed
 
-# Rows of similar length that advance together: more would waste work on the shorter ones.
-_BAND = 256
 # Non-zeros of each row consumed in one pass over the running sums.
 _STRIDE = 8
 # Nanoseconds for each value, and for each non-zero of its row.
@@ -47,11 +46,12 @@ class SparseOperand(NamedTuple):
     data: AnyArray  # (capacity,)
     starts: AnyArray  # (r,)
     lengths: AnyArray  # (r,)
-    squares: AnyArray  # (r,) in the requested order
+    squares: AnyArray  # (r,)
     used: AnyArray  # () the rows that are not padding
-    # Rows that advance in bands come longest first, and each requested one stands at its (r,)
-    # place. Without that they are taken one by one, in a loop that only a CPU runs well.
-    place: AnyArray = None
+
+    def dots(self, right: "SpreadOperand") -> Array:
+        """Return the (c, r) dot products."""
+        return _dots_in_turn(self, right)
 
 
 class SpreadOperand(NamedTuple):
@@ -60,30 +60,19 @@ class SpreadOperand(NamedTuple):
     squares: AnyArray  # (c,)
 
 
-def _read(array: Array, index: Array) -> Array:
-    if index.ndim == 0:
-        return at(array, index)
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _dots(left: SparseOperand, right: SpreadOperand, rows: tuple[Array, Array]) -> Array:
-    """Return the dot products of one row or of a band, given their starts and lengths."""
-    starts, lengths = rows
+def _dots(left: SparseOperand, right: SpreadOperand, row: tuple[Array, Array]) -> Array:
+    """Return the dot products of one row, given its start and length."""
+    start, length = row
 
     def add_terms(turn: Array, sums: Array) -> Array:
-        first = starts + turn * _STRIDE
-        if first.ndim:
-            position = first + jnp.arange(_STRIDE, dtype=first.dtype)[:, None]
-            features, data = _read(left.features, position), _read(left.data, position)
-        else:
-            features, data = Window(first, _STRIDE)((left.features, left.data))
+        features, data = Window(start + turn * _STRIDE, _STRIDE)((left.features, left.data))
         for term in range(_STRIDE):
-            weight = jnp.where(turn * _STRIDE + term < lengths, data[term], 0)
-            sums += weight[..., None] * _read(right.values, _read(right.slot, features[term]))
+            weight = jnp.where(turn * _STRIDE + term < length, data[term], 0)
+            sums += weight * at(right.values, at(right.slot, features[term]))
         return sums
 
-    turns = lax.div(lengths.max() + _STRIDE - 1, np.int32(_STRIDE))
-    zeros = jnp.zeros((*starts.shape, right.values.shape[1]), left.data.dtype)
+    turns = lax.div(length + _STRIDE - 1, np.int32(_STRIDE))
+    zeros = jnp.zeros(right.values.shape[1], left.data.dtype)
     sums: Array = lax.fori_loop(np.int32(0), turns, add_terms, zeros)
     return sums
 
@@ -98,17 +87,7 @@ def _dots_in_turn(left: SparseOperand, right: SpreadOperand) -> Array:
     return Span(np.int32(0), left.used).loop(add_strip, zeros)
 
 
-def sparse_dots(left: SparseOperand, right: SpreadOperand) -> Array:
-    """Return the (c, r) dot products."""
-    if left.place is None:
-        return _dots_in_turn(left, right)
-    shape = -1, min(_BAND, len(left.starts))
-    bands = left.starts.reshape(shape), left.lengths.reshape(shape)
-    dots = lax.map(partial(_dots, left, right), bands)
-    return _read(dots.reshape(len(left.starts), -1), left.place).T
-
-
-def _cost(X: Matrix) -> float:
+def sparse_cost(X: Matrix) -> float:
     """Return the nanoseconds for a float32 value between two of these rows."""
     return float(_ROW_COST + _NONZERO_COST * X.nnz / X.shape[0])
 
@@ -127,39 +106,42 @@ def in_faster_form(X: Matrix) -> Matrix:
     """Return X, or a dense view of it if it is sparse but full enough for dense tiles to win."""
     if not is_sparse(X) or not 0 < X.shape[0] * X.shape[1] <= _EMPTIEST * X.nnz:
         return X
-    return Densified(X) if VALUE_COST + COLUMN_COST * X.shape[1] < _cost(X) else X
+    return Densified(X) if VALUE_COST + COLUMN_COST * X.shape[1] < sparse_cost(X) else X
+
+
+def renumbered(X: Matrix, vocabulary: Indices | None) -> Matrix:
+    """Number the columns by a sorted `vocabulary`, with one last number for all the others.
+
+    The spread side of a product must then use no others.
+    """
+    if vocabulary is None:
+        return X
+    place = np.searchsorted(vocabulary, X.indices[: X.nnz])
+    is_known = np.append(vocabulary, -1)[place] == X.indices[: X.nnz]
+    entries = X.data[: X.nnz], np.where(is_known, place, len(vocabulary)), X.indptr
+    return type(X)(entries, shape=(X.shape[0], len(vocabulary) + 1))
 
 
 class SparseRows:
-    """The rows of a CSR matrix in a working dtype.
+    """The rows of a CSR matrix in a working dtype, on a CPU."""
 
-    With a sorted `vocabulary`, columns are renumbered by it and all others share one last number.
-    The spread side must then use no others.
-    """
-
-    def __init__(
-        self, X: Matrix, vocabulary: Indices | None, dtype: type[np.floating], backend: Backend
-    ) -> None:
+    def __init__(self, X: Matrix, dtype: type[np.floating], backend: Backend) -> None:
         self.dtype, self.backend = dtype, backend
         self.count, self.width = X.shape
         self._starts, self._lengths = X.indptr[:-1].astype(np.int64), np.diff(X.indptr)
         features, data = X.indices[: X.nnz], X.data[: X.nnz]
-        if vocabulary is not None:
-            place = np.searchsorted(vocabulary, features)
-            is_known = np.append(vocabulary, -1)[place] == features
-            features, self.width = np.where(is_known, place, len(vocabulary)), len(vocabulary) + 1
         capacity = bucket(X.nnz + _STRIDE, 1 << 14, 4)
         self._features = aligned((capacity,), np.int32, zero=True)
         self._data = aligned((capacity,), dtype, zero=True)
         self._features[: X.nnz], self._data[: X.nnz] = features, data
         self._resident = backend.put((self._features, self._data))
         self._squares = row_squares(X)
-        self.cost = _cost(X) * np.dtype(dtype).itemsize / 4
-        longest, tile = np.sort(self._lengths)[::-1], _CPU_TILE if backend.is_cpu else 256
+        self.cost = sparse_cost(X) * np.dtype(dtype).itemsize / 4
+        longest, tile = np.sort(self._lengths)[::-1], _CPU_TILE
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:
             tile //= 2
         self._most_used = bucket(min(self.width, int(longest[:tile].sum())) + 1, 256)
-        self.row_tiles, self.column_tiles = (512, 2048) if backend.is_cpu else (1024, 4096), (tile,)
+        self.row_tiles, self.column_tiles = (512, 2048), (tile,)
         self.panel = 1
 
     def keep(self) -> Floats:
@@ -170,12 +152,7 @@ class SparseRows:
         lengths = padded(self._lengths[index], size, np.int32)
         starts = padded(self._starts[index], size, np.int32 if self._data.size < 2**31 else None)
         squares = padded(self._squares[index], size, self.dtype)
-        used = np.int32(len(index))
-        if self.backend.is_cpu:
-            return SparseOperand(*self._resident, starts, lengths, squares, used)
-        order = np.argsort(-lengths)
-        place = np.argsort(order).astype(np.int32)
-        return SparseOperand(*self._resident, starts[order], lengths[order], squares, used, place)
+        return SparseOperand(*self._resident, starts, lengths, squares, np.int32(len(index)))
 
     def _entries(self, index: Indices) -> tuple[Indices, Indices, Floats]:
         """Return each non-zero's place in `index`, its feature and its value."""

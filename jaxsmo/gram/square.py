@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Indices, padded
-from jaxsmo.backend import as_one_kernel
+from jaxsmo.compiler import as_one_kernel
 from jaxsmo.gram.codes import dense_values, some_rows
 from jaxsmo.kernels import Kernel
 from jaxsmo.loops import WINDOW, Span, Window, at, write, write_transposed

@@ -89,7 +89,7 @@ class StoredDots:
         """
         size, key = source.count**2, source.centre is None
         # Lookups use 32-bit indices.
-        if not source.backend.is_lone_cpu or size >= 2**31 or not _is_lookup_cheaper(source):
+        if not source.backend.is_cpu or size >= 2**31 or not _is_lookup_cheaper(source):
             return source
         if key not in self._by_centring:
             if values < 2 * size or 8 * size * (len(self._by_centring) + 1) > budget:

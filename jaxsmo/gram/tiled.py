@@ -12,13 +12,13 @@ from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
 from jaxsmo.gram.base import CALL_COST, TERM_COST, Gram, Product
 from jaxsmo.gram.codes import Coded, dense_values
 from jaxsmo.gram.dense import DenseRows
-from jaxsmo.gram.sharded import ShardedRows
-from jaxsmo.gram.sparse import SparseOperand, SparseRows, sparse_dots
+from jaxsmo.gram.segments import SegmentOperand, SegmentRows
+from jaxsmo.gram.sparse import SparseOperand, SparseRows
 from jaxsmo.kernels import Kernel, parts
 from jaxsmo.threads import free_cores
 
 T = TypeVar("T")
-Rows = DenseRows | SparseRows
+Rows = DenseRows | SparseRows | SegmentRows
 Places = Indices | slice
 # Column tiles that are prepared together: the items, size and operand of each.
 Panel = list[tuple[slice, int, Any]]
@@ -33,8 +33,8 @@ _WORTH_A_THREAD = 2
 
 def _transposed_values(kernel: Kernel, left: Any, right: Any) -> AnyArray:
     """Return the (c, r) kernel values between a row operand and a column operand."""
-    if isinstance(left, SparseOperand):
-        return kernel.from_dots(sparse_dots(left, right), right.squares[:, None], left.squares)
+    if isinstance(left, SparseOperand | SegmentOperand):
+        return kernel.from_dots(left.dots(right), right.squares[:, None], left.squares)
     return dense_values(kernel, right, left)
 
 
@@ -45,24 +45,22 @@ def add_product(values: Array, weights: Array, total: Array) -> Array:
 
 
 def add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Array) -> Array:
-    if isinstance(left, SparseOperand):
+    if isinstance(left, SparseOperand | SegmentOperand):
         values: Array = _transposed_values(kernel, left, right)
         return total + (weights.T @ values).T
     return add_product(dense_values(kernel, left, right), weights, total)
 
 
-def _blocks(kernel: Kernel, lanes: Array) -> Array:
-    blocks: Array = jax.vmap(lambda rows: kernel(rows, rows))(lanes)
+def _blocks(kernel: Kernel, rows: Array, *, lanes: int) -> Array:
+    blocks: Array = jax.vmap(lambda own: kernel(own, own))(rows.reshape(lanes, -1, rows.shape[1]))
     return blocks
-
-
-def _joined_blocks(kernel: Kernel, rows: Array, *, lanes: int) -> Array:
-    return _blocks(kernel, rows.reshape(lanes, -1, rows.shape[1]))
 
 
 def operand_height(operand: Any) -> int:
     if isinstance(operand, SparseOperand):
         return len(operand.starts)
+    if isinstance(operand, SegmentOperand):
+        return len(operand.index)
     return len(operand.codes if isinstance(operand, Coded) else operand)
 
 
@@ -135,9 +133,6 @@ class TiledGram(Gram):
     def row_tiles(self, rows: Indices) -> Iterator[tuple[Places, Places, Any]]:
         """Yield tiles: which of `rows` each holds, where in it they stand, and its operand."""
         is_few, sizes = len(rows) <= FEW_ROWS, self.left.row_tiles
-        if isinstance(self.left, ShardedRows) and self.left.shards is not None and not is_few:
-            yield from self.left.lay_out(rows)
-            return
         for part, size in tiles(len(rows), (min(FEW_ROWS, sizes[-1]),) if is_few else sizes):
             yield part, slice(part.stop - part.start), self.left.take(rows[part], size)
 
@@ -157,13 +152,10 @@ class TiledGram(Gram):
         return self._fill(out, self._panels(columns), rows)
 
     def blocks(self, samples: Indices) -> AnyArray:
-        if isinstance(self.left, SparseRows):
+        if not isinstance(self.left, DenseRows):
             return super().blocks(samples)
         rows = self.left.take(samples.ravel(), samples.size)
-        if self.backend.is_split and len(samples) > 1:
-            lanes = rows.reshape(*samples.shape, -1)
-            return self.backend.run_split(_blocks, (False, True), self.kernel, lanes)
-        return self.backend.run(_joined_blocks, self.kernel, rows, lanes=len(samples))
+        return self.backend.run(_blocks, self.kernel, rows, lanes=len(samples))
 
     def terms(self, columns: Indices, weights: Floats) -> Iterator[list[tuple[Any, Floats]]]:
         """Yield a product's column operands with their weights, a panel at a time."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,9 @@ Term = Callable[[AnyArray, AnyArray], AnyArray]
 _GROUP, _WIDE = 8, 128
 # Terms that NumPy holds at a time, so that they stay in the processor's cache.
 _CHUNK_VALUES = 1 << 15
+# Whether the program that is being traced gets our compiler options. Without them a CPU takes up
+# to a thousand times as long over a sum of these terms, so they are added one by one instead.
+SUMS_ARE_FUSED = ContextVar("sums_are_fused", default=False)
 
 
 def _grouped(array: Array) -> Array:
@@ -50,16 +54,23 @@ def summed(term: Term, weights: AnyArray, A: AnyArray, B: AnyArray) -> AnyArray:
     def at_once(A: Array, B: Array, weights: Array) -> AnyArray:
         return (weights * term(A[:, None], B)).sum(-1)  # XLA fuses away the 3-D array
 
-    def in_groups(*operands: Array) -> Array:
-        def add(total: Array, group: list[Array]) -> tuple[Array, None]:
-            left, right, weights = group
+    def add_group(total: AnyArray, group: list[Array]) -> tuple[Array, None]:
+        left, right, weights = group
+        if is_fused:
             terms = weights[:, None, None] * term(left[..., None], right[:, None])
             return total + terms.sum(0), None
+        columns = zip(*group, strict=True)
+        return sum((weight * term(a[:, None], b) for a, b, weight in columns), total), None
 
+    def in_groups(*operands: Array) -> Array:
+        if A.shape[1] <= _GROUP:  # the barrier keeps each column in one piece
+            columns = lax.optimization_barrier([x.T for x in operands])  # type: ignore[no-untyped-call]
+            return add_group(0, columns)[0]
         zeros = jnp.zeros((len(A), len(B)), dtype)
-        return lax.scan(jax.checkpoint(add), zeros, list(map(_grouped, operands)))[0]
+        return lax.scan(jax.checkpoint(add_group), zeros, list(map(_grouped, operands)))[0]
 
+    is_fused = SUMS_ARE_FUSED.get()
     # A single group must stay out: jaxlib 0.10 gets its sum wrong if the rows are constants.
-    on_cpu = in_groups if _GROUP < A.shape[1] < _WIDE else at_once
+    on_cpu = at_once if is_fused and not _GROUP < A.shape[1] < _WIDE else in_groups
     sums: Array = lax.platform_dependent(*operands, cpu=on_cpu, default=at_once)
     return sums

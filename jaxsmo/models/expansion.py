@@ -18,7 +18,7 @@ from jaxsmo.gram.base import CALL_COST, Gram, Product
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.direct import DirectValues, dense_dots, direct_cost
 from jaxsmo.gram.host import CalledTiles, tiled_columns
-from jaxsmo.gram.remote import RemoteMatrix
+from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed
 from jaxsmo.gram.sparse import in_faster_form
 from jaxsmo.gram.tiled import FEW, TiledGram
@@ -131,8 +131,8 @@ class Expansion:
     def _backend_for(self, X: Any, device: str | None) -> Backend | None:
         """Return where to compute the scores of X in tiles, or `None` to leave them to NumPy."""
         kernel, count = self.kernel, row_count(X)
-        if isinstance(X, RemoteMatrix):
-            return Backend.available(device)
+        if isinstance(X, DeviceMatrix):
+            return X.backend
         if not isinstance(kernel, Kernel) or self._has_coef:
             return None
         if count * self._direct_cost < CALL_COST:

@@ -9,11 +9,14 @@ from jaxsmo.arrays import AnyArray, namespace
 from jaxsmo.qp.optimality import Freedom
 
 
-def violations(errors: AnyArray, free: Freedom, low: AnyArray) -> AnyArray:
-    """Score each variable by the gap that it forms with the lowest error `low` of its group."""
+def violations(errors: AnyArray, free: Freedom, low: AnyArray, enough: AnyArray = 0) -> AnyArray:
+    """Score each variable by the gap that it forms with the lowest error `low` of its group.
+
+    A gap of no more than `enough` scores zero.
+    """
     xp = namespace(errors)
     worst = reduce(xp.maximum, (errors + free.rise[k] - low[k] for k in range(len(low))))
-    return xp.where(worst > 0, worst, 0)
+    return xp.where(worst > enough, worst, worst.dtype.type(0))
 
 
 def gains(slope: AnyArray, row: AnyArray, diagonal: AnyArray, own: AnyArray) -> AnyArray:
@@ -28,4 +31,5 @@ def gains(slope: AnyArray, row: AnyArray, diagonal: AnyArray, own: AnyArray) -> 
     flattest = limits.eps * xp.abs(own) + limits.tiny**0.5
     curvature = xp.maximum(own + diagonal - 2 * row, flattest)
     gain = slope.astype(row.dtype) ** 2 / curvature
-    return xp.where(slope > 0, gain + limits.tiny, 0)  # an underflow must not rank as no use
+    # An underflow must not rank as no use.
+    return xp.where(slope > 0, gain + limits.tiny, gain.dtype.type(0))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray
-from jaxsmo.loops import ALL, Span, Window, at
+from jaxsmo.loops import ALL, Whole, Window
 from jaxsmo.qp.problem import DualProblem
 
 # Gives a window of one variable's kernel values.
@@ -48,36 +48,39 @@ def move_pair(
     )
 
 
+def entry(row: Row, index: Array) -> Array:
+    """Return one value of a row."""
+    return jnp.squeeze(row(Window(index, 1)))
+
+
 def take_step(
     problem: DualProblem,
     beta: Array,
     errors: Array,
     pair: tuple[Array, Array],
     rows: tuple[Row, Row],
-    is_wanted: Array | bool = True,
-    span: Span = ALL,
+    slope: Array | None = None,
+    span: Whole = ALL,
 ) -> tuple[Array, Array]:
     """Move weight from j to i, given their kernel rows; return the new β and errors.
 
-    β may be wider than the errors: it then keeps its sums and bounds at its own precision.
+    `slope` is the error of i less that of j, if the caller knows it; zero makes no move. β may be
+    wider than the errors: it then keeps its sums and bounds at its own precision.
     """
-    (i, j), (row_i, row_j) = pair, rows
-    slope = jnp.where(is_wanted, at(errors, i) - at(errors, j), 0)
-    curvature = (row_i(Window(i, 1)) + row_j(Window(j, 1)) - 2 * row_i(Window(j, 1)))[0]
+    (i, j), (row_i, row_j), read = pair, rows, span.read
+    slope = read(errors, i) - read(errors, j) if slope is None else slope
+    curvature = entry(row_i, i) + entry(row_j, j) - 2 * entry(row_i, j)
     moved = move_pair(
-        at(beta, i),
-        at(beta, j),
-        upper_i=at(problem.upper, i),
-        lower_j=at(problem.lower, j),
+        read(beta, i),
+        read(beta, j),
+        upper_i=read(problem.upper, i),
+        lower_j=read(problem.lower, j),
         slope=slope.astype(beta.dtype),
         curvature=curvature.astype(beta.dtype),
     )
-    # XLA would repeat these scalars inside both updates, and then have to copy both arrays. It
-    # never repeats a reduction, so gathered by one they are worked out once.
-    slot = jnp.arange(6).reshape(2, 3)
-    move = jnp.sum(sum(jnp.where(slot == k, value, 0) for k, value in enumerate(moved)), 0)
-    shift = move[2].astype(errors.dtype)
+    beta_i, beta_j, shift = span.once(*moved)
+    shift = shift.astype(errors.dtype)
     return (
-        span.put(span.put(beta, j, move[1]), i, move[0]),
+        span.put(span.put(beta, j, beta_j), i, beta_i),
         span.fill(errors, lambda cut, old: old - shift * (row_i(cut) - row_j(cut))),
     )

@@ -12,13 +12,16 @@ import numpy as np
 
 from jaxsmo import kernels
 from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo.pure.kernels import Closed, Precomputed
 from jaxsmo.qp import formulations
 
-# The pair search keeps a variable's number in the low bits of a float32, and needs some others.
-MOST_ROWS = 1 << 18
+# A matrix is symmetric if it differs from its transpose by no more than float32 sums would.
+ASYMMETRY = 1e-5
 # Steps allowed by default: a base for small hard problems, and a share for each row.
 _BASE_STEPS, _STEPS_PER_ROW = 500_000, 100
 PER_COLUMN = (kernels.RBF, kernels.Laplacian, kernels.ChiSquared)
+_MAY_BE_SCALAR = ("target", "lower", "upper")
+_BY_ROW = ("y", "sample_weight", *_MAY_BE_SCALAR)
 
 Arguments = dict[str, Any]
 
@@ -39,6 +42,15 @@ def _is_feasible(nu: AnyArray, y: AnyArray, weight: AnyArray) -> AnyArray:
 
 def _has_two_classes(y: AnyArray, weight: AnyArray) -> AnyArray:
     return ((y != y[weight.argmax()]) & (weight > 0)).any()
+
+
+def _is_symmetric(K: AnyArray) -> AnyArray:
+    return abs(K - K.T).max() <= ASYMMETRY * abs(K).max()
+
+
+def _is_within_box(total: AnyArray, lower: AnyArray, upper: AnyArray) -> AnyArray:
+    slack = 4 * np.finfo(total.dtype).eps * abs(total)
+    return _finite(total) & (lower.sum() <= total + slack) & (total - slack <= upper.sum())
 
 
 _COMMON = (
@@ -64,6 +76,15 @@ CLASSES = (
 )
 FEASIBLE_NU = Rule(
     ("nu", "y", "sample_weight"), _is_feasible, "be at most twice the lighter class's share"
+)
+BOX = (
+    Rule(("target",), _finite, "hold no NaN or infinity"),
+    Rule(
+        ("lower", "upper"),
+        lambda low, up: (low <= up) & (low < np.inf) & (up > -np.inf),
+        "be at most upper",
+    ),
+    Rule(("total", "lower", "upper"), _is_within_box, "lie between the sums of lower and upper"),
 )
 FINITE_C = Rule(("C",), _finite, "be finite")
 
@@ -102,26 +123,31 @@ def _working_dtype(X: AnyArray) -> Any:
     return jax.dtypes.canonicalize_dtype(np.float32 if is_float and X.itemsize < 8 else np.float64)
 
 
-def _coarseness(X: AnyArray, dtype: Any) -> float:
-    """Return by how many times a cast blurs X more than it would blur rows about their mean."""
-    if is_traced(X) or X.dtype == dtype or X.itemsize < np.dtype(dtype).itemsize:
-        return 1.0
-    X = np.asarray(X, np.float64)
+def _lost(X: AnyArray, cast: AnyArray) -> AnyArray:
+    """Return what the `cast` has taken from X, or `None` if that is nothing."""
+    if is_traced([X, cast]) or X.dtype == cast.dtype or X.itemsize < cast.itemsize:
+        return None
     with np.errstate(all="ignore"):
-        blur, extent = np.abs(X.astype(dtype) - X).max(0), np.ptp(X, axis=0)
-        return float(np.max(blur / extent / np.finfo(dtype).eps, where=extent > 0, initial=1.0))
+        lost = np.subtract(np.asarray(X), np.asarray(cast), dtype=np.float64).astype(cast.dtype)
+    return lost if lost.any() else None
 
 
 def _prepare_kernel(kernel: Any, width: int, dtype: Any) -> kernels.Kernel:
+    if isinstance(kernel, str) and kernel == "precomputed":
+        return Precomputed()
     if not callable(kernel) or isinstance(kernel, type):
         raise ValueError(
-            f"kernel must be one of jaxsmo.kernels, like RBF(0.5), or a function; got {kernel!r}."
+            "kernel must be one of jaxsmo.kernels, like RBF(0.5), a function or 'precomputed'; "
+            f"got {kernel!r}."
         )
     kernel = kernel if isinstance(kernel, kernels.Kernel) else kernels.Function(kernel)
+
+    def cast(leaf: Any) -> Any:
+        is_ready = isinstance(leaf, Closed)  # its program fixes the dtypes of its leaves
+        return leaf if is_ready else _cast(as_array("Each parameter of kernel", leaf), dtype)
+
     prepared: kernels.Kernel = jax.tree.map(
-        lambda leaf: _cast(as_array("Each parameter of kernel", leaf), dtype),
-        kernel,
-        is_leaf=lambda node: isinstance(node, list | tuple),
+        cast, kernel, is_leaf=lambda node: isinstance(node, list | tuple | Closed)
     )
     for part in _own_parts(prepared):
         shapes = ((), (width,)) if isinstance(part, PER_COLUMN) else ((),)
@@ -141,6 +167,8 @@ def _checks(rules: tuple[Rule, ...], arguments: Arguments) -> Iterator[tuple[Rul
             yield rule, [arguments[name] for name in rule.names]
     for leaf in jax.tree.leaves(arguments["kernel"]):
         yield Rule(("kernel",), _finite, "have finite parameters"), [leaf]
+    if isinstance(arguments["kernel"], Precomputed):
+        yield Rule(("X",), _is_symmetric, "be symmetric if it is precomputed"), [arguments["X"]]
     for part in _own_parts(arguments["kernel"]):
         if hasattr(part, "gamma"):
             yield Rule(("kernel",), lambda g: g >= 0, "have no negative gamma"), [part.gamma]
@@ -149,10 +177,11 @@ def _checks(rules: tuple[Rule, ...], arguments: Arguments) -> Iterator[tuple[Rul
             yield Rule(("X",), lambda X: X >= 0, demand), [arguments["X"]]
 
 
-def prepare(rules: tuple[Rule, ...], X: Any, kernel: Any, **given: Any) -> Arguments:
+def prepare(rules: tuple[Rule, ...], X: Any, kernel: Any, start: Any, **given: Any) -> Arguments:
     """Return a fit's arguments as arrays of one dtype, or raise on what is plainly wrong.
 
-    `coarseness` is added: see `_coarseness`. A `kernel` of `None` stays so.
+    `lost` is added: see `_lost`. A `kernel` of `None` stays so. `start` holds another fit's
+    coefficients, or is `None`.
     """
     X = as_array("X", X)
     if X.ndim != 2 or not X.size:
@@ -161,17 +190,29 @@ def prepare(rules: tuple[Rule, ...], X: Any, kernel: Any, **given: Any) -> Argum
             "For many data sets use jax.vmap or jaxsmo.chunked."
         )
     (count, width), dtype = X.shape, _working_dtype(X)
-    if count > MOST_ROWS:
-        raise ValueError(f"X has {count:,} rows; the limit is {MOST_ROWS:,}. Use an estimator.")
     defaults = {"sample_weight": np.ones(count), "max_steps": _BASE_STEPS + _STEPS_PER_ROW * count}
-    arguments: Arguments = {"X": _cast(X, dtype), "coarseness": dtype.type(_coarseness(X, dtype))}
+    arguments: Arguments = {"X": _cast(X, dtype), "lost": None, "start": None}
     arguments["kernel"] = kernel if kernel is None else _prepare_kernel(kernel, width, dtype)
+    if not isinstance(arguments["kernel"], Precomputed):
+        arguments["lost"] = _lost(X, arguments["X"])
+    elif count != width:
+        raise ValueError(f"A precomputed kernel X must be a square matrix; got shape {X.shape}.")
     for name, value in given.items():
         array = as_array(name, defaults.get(name) if value is None else value)
-        shape = (count,) if name in ("y", "sample_weight") else ()
+        shape = (count,) if name in _BY_ROW else ()
+        if name in _MAY_BE_SCALAR and not array.ndim:
+            array = namespace(array).broadcast_to(array, shape)
         if array.shape != shape and name != "classes":
             raise ValueError(f"{name} must have shape {shape}; got {array.shape}.")
         arguments[name] = _cast(array, dtype)
+    if start is not None:
+        shape = (count, *np.shape(given.get("classes", 0)))
+        if start.shape != shape:
+            raise ValueError(
+                f"start must be a fit over the same rows and classes, with coefficients of shape "
+                f"{shape}; got {start.shape}."
+            )
+        arguments["start"] = _cast(start, dtype)
     for rule, values in _checks(rules, arguments):
         if not is_traced(values) and not np.all(rule.holds(*map(np.asarray, values))):
             got = f"; got {values[0]:g}" if not values[0].ndim else ""

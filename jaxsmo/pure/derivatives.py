@@ -17,11 +17,16 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
+from jaxsmo.engines.device.products import listed
 from jaxsmo.kernels import Kernel
+from jaxsmo.loops import when
 from jaxsmo.pure import products
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 
+# A fit that is differentiated is solved to this share of `tol`, or as far as its dtype allows. The
+# derivative depends on which variables are free, and at `tol` itself a few are still misplaced.
+SETTLED = 1e-3
 # The free variables are gathered into the smallest of these that holds them, and factorised.
 # More than the last are left to conjugate gradients, which store no matrix.
 DIRECT_SIZES = (256, 1024, 2048)
@@ -43,13 +48,19 @@ def _project(free: Array, vector: Array) -> Array:
     return free.any(0) * vector - _spread(free, (free * vector).sum(1))
 
 
-def _when(is_needed: Array, change: Operator, vector: Array) -> Array:
-    """Apply `change` or not. Under `vmap`, unlike `lax.cond`, it runs only if a lane needs it."""
+@jax.custom_jvp
+def _flag(_: Any) -> Array:
+    return jnp.zeros(())
 
-    def once(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jnp.array(False), change(state[1])
 
-    return lax.while_loop(lambda state: state[0], once, (is_needed, vector))[1]
+@_flag.defjvp
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jnp.ones(()), jnp.zeros(())
+
+
+def are_taken(tree: Any) -> Array:
+    """Return whether a derivative is being taken in any leaf, as a value of the program."""
+    return _flag(tree) > 0
 
 
 def _lane_by_lane(routine: Callable[..., Any], *arrays: Array) -> Any:
@@ -66,13 +77,16 @@ def _cholesky_solve(factor: Array, vector: Array) -> Array:
     return cho_solve((factor, True), vector)
 
 
-def _solve_directly(kernel: Kernel, rows: Array, free: Array, size: int, right: Array) -> Array:
-    """Return the least-squares solution of least norm, for up to `size` free variables."""
-    count, epsilon = free.sum(), np.finfo(rows.dtype).eps
-    index = jnp.nonzero(free.any(0), size=size)[0]
+def _solve_directly(square: Operator, free: Array, size: int, right: Array) -> Array:
+    """Return the least-squares solution of least norm, for up to `size` free variables.
+
+    `square` gives the kernel values among some variables.
+    """
+    count, epsilon = free.sum(), np.finfo(right.dtype).eps
+    index = jnp.minimum(listed(free.any(0), size), right.size - 1)
     free = free[:, index] & (jnp.arange(size) < count)
     project = jax.vmap(partial(_project, free))
-    K = products.fixed_values(kernel, rows[index], rows[index])
+    K = square(index)
     K = jnp.where(free.any(0)[:, None] & free.any(0), K, 0)
     largest = jnp.abs(K).max()
     identity = jnp.eye(size, dtype=K.dtype)
@@ -87,7 +101,7 @@ def _solve_directly(kernel: Kernel, rows: Array, free: Array, size: int, right: 
     # Cholesky is ten times as fast, but cannot serve a singular or indefinite matrix.
     factor, vector = _lane_by_lane(jnp.linalg.cholesky, matrix), _project(free, right[index])
     is_regular = jnp.diagonal(factor).min() ** 2 > epsilon**0.5
-    vector = _when(
+    vector = when(
         ~is_regular,
         by_eigenvalues,
         jnp.where(is_regular, _lane_by_lane(_cholesky_solve, factor, vector), vector),
@@ -110,37 +124,44 @@ def _solve_iteratively(product: Operator, free: Array, scale: Array, right: Arra
 
 def follow(
     kernel: Kernel, X: Array, problem: DualProblem, sums: Array, beta: Array
-) -> tuple[Array, Array]:
-    """Return the solution `beta` and its errors as differentiable functions of the other arguments.
+) -> tuple[Array, Array, Array]:
+    """Return the solution `beta`, its errors and its objective as functions of the other arguments.
 
-    X is (n, d), and `sums` (g,) is what each group's variables add up to.
+    X is (n, d), and `sums` (g,) is what each group's variables add up to. Only the errors that set
+    an offset are meaningful.
     """
     beta = lax.stop_gradient(beta)
     is_free = optimality.is_free(problem, beta)
-    free = problem.groups & is_free
+    free, is_used = problem.groups & is_free, is_free | (beta != 0)
     anchor = jnp.where(is_free, beta, jnp.where(beta < problem.upper, problem.lower, problem.upper))
     anchor += _spread(free, sums - (problem.groups * anchor).sum(1))
     anchor = products.with_derivative_of(beta, anchor)
 
-    def product(vector: Array) -> Array:
-        merged = jax.ops.segment_sum(vector, problem.sample, len(X))
-        return products.times(kernel, X, X, merged)[problem.sample]
+    def product(is_wanted: Array, is_used: Array, vector: Array) -> Array:
+        rows, columns = (mask.reshape(-1, len(X)).any(0) for mask in (is_wanted, is_used))
+        weights = vector.reshape(-1, len(X)).sum(0)
+        sums = products.times(kernel, X, X, weights, rows, columns)
+        return jnp.where(is_wanted, sums[problem.sample], 0)
+
+    def square(variables: Array) -> Array:
+        return products.fixed_square(kernel, X, problem.sample[variables])
 
     def residual(change: Array) -> Array:
         inside = _project(free, change)
-        return _project(free, product(anchor + inside) - problem.target) + change - inside
+        scores = product(is_free, is_used, anchor + inside)
+        return _project(free, scores - problem.target) + change - inside
 
     def invert(_: Operator, right: Array) -> Array:
-        rows, count, fewest = X[problem.sample], free.sum(), 0
+        count, fewest = free.sum(), 0
         inside = vector = _project(free, right)
         with jax.default_matmul_precision("highest"):
             for size in sorted({min(size, len(beta)) for size in DIRECT_SIZES}):
-                direct = partial(_solve_directly, kernel, rows, free, size)
-                vector, fewest = _when((fewest < count) & (count <= size), direct, vector), size
+                direct = partial(_solve_directly, square, free, size)
+                vector, fewest = when((fewest < count) & (count <= size), direct, vector), size
         if fewest < len(beta):
-            scale = (is_free * jnp.abs(products.fixed_diagonal(kernel, rows))).max()
-            iterate = partial(_solve_iteratively, product, free, scale)
-            vector = _when(fewest < count, iterate, vector)
+            scale = (is_free * jnp.abs(products.fixed_diagonal(kernel, X))[problem.sample]).max()
+            iterate = partial(_solve_iteratively, partial(product, is_free, is_free), free, scale)
+            vector = when(fewest < count, iterate, vector)
         return vector + (right - inside)
 
     change = lax.custom_root(
@@ -150,4 +171,8 @@ def follow(
         lambda matrix, right: lax.custom_linear_solve(matrix, right, invert, symmetric=True),
     )
     moving = anchor + change
-    return moving, problem.target - product(moving)
+    # Without a free variable, any error of a group may be one of the two that set its offset.
+    sets_offset = is_free | (problem.groups & ~optimality.has_free(problem, beta)[:, None]).any(0)
+    # The objective has its own product, which a loss that does not use it never computes.
+    errors = [problem.target - product(rows, is_used, moving) for rows in (sets_offset, is_used)]
+    return moving, errors[0], optimality.objective(problem, moving, errors[1])

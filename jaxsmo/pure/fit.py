@@ -4,9 +4,10 @@ They share these arguments:
 
 - `X` (n, d) sets the dtype of the whole fit: float64 if it is so and JAX allows that, else float32.
 - `kernel` is one of `jaxsmo.kernels` or a traceable `k(A, B)`. The default is the RBF kernel with
-  the estimators' `gamma="scale"`.
+  the estimators' `gamma="scale"`. With `"precomputed"`, X is the (n, n) kernel matrix.
 - `sample_weight` (n,) multiplies each row's bound. Zero leaves the row out, as in a fold.
 - `tol` bounds the KKT gap, and `max_steps` the pair steps: by default 500,000 + 100 n.
+- `start` is an earlier `Fit` over the same rows, near whose solution this one begins.
 
 A bad concrete value raises a ValueError. A bad traced one gives `converged` false and NaN scores.
 docs/jax-api.md says more.
@@ -20,6 +21,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.pure import arguments as rules
+from jaxsmo.pure import starts
 from jaxsmo.pure.arguments import Arguments
 from jaxsmo.pure.fitted import Fit
 from jaxsmo.pure.program import Model, Posed, run
@@ -65,6 +67,14 @@ def _one_class(given: Arguments) -> Posed:
     return formulations.one_class(weight, nu), nu * weight.sum(keepdims=True)
 
 
+def _own_dual(given: Arguments) -> Posed:
+    target, sums = given["target"], given["total"][None]
+    problem = formulations.c_svc(target, 0 * target)._replace(
+        lower=given["lower"], upper=given["upper"]
+    )
+    return problem._replace(start=starts.feasible(problem, sums, problem.start)), sums
+
+
 def fit_svc(
     X: Any,
     y: Any,
@@ -74,6 +84,7 @@ def fit_svc(
     tol: Any = 1e-3,
     *,
     max_steps: Any = None,
+    start: Fit | None = None,
 ) -> Fit:
     """Fit a classifier to (n,) labels ±1. `C=inf` asks for a hard margin.
 
@@ -95,6 +106,7 @@ def fit_ovr(
     *,
     n_classes: int | None = None,
     max_steps: Any = None,
+    start: Fit | None = None,
 ) -> Fit:
     """Fit each class against the rest, on one kernel matrix, for (n,) labels 0 to `n_classes` − 1.
 
@@ -129,6 +141,7 @@ def fit_nu_svc(
     tol: Any = 1e-3,
     *,
     max_steps: Any = None,
+    start: Fit | None = None,
 ) -> Fit:
     """Fit a classifier to (n,) labels ±1, with at most a share `nu` of margin errors."""
     return run(Model(_nu_svc, (*rules.SIGNS, rules.FEASIBLE_NU)), **locals())
@@ -144,6 +157,7 @@ def fit_svr(
     *,
     epsilon: Any = 0.1,
     max_steps: Any = None,
+    start: Fit | None = None,
 ) -> Fit:
     """Fit a regression to (n,) targets, with no loss within `epsilon` of them."""
     return run(Model(_svr), **locals())
@@ -159,6 +173,7 @@ def fit_nu_svr(
     *,
     nu: Any = 0.5,
     max_steps: Any = None,
+    start: Fit | None = None,
 ) -> Fit:
     """Fit a regression to (n,) targets, with at most a share `nu` of them outside its tube."""
     return run(Model(_nu_svr, (rules.FINITE_C,)), **locals())
@@ -172,6 +187,31 @@ def fit_one_class(
     tol: Any = 1e-3,
     *,
     max_steps: Any = None,
+    start: Fit | None = None,
 ) -> Fit:
     """Fit a region that leaves out at most a share `nu` of the rows. Outliers score below 0."""
     return run(Model(_one_class, is_balanced=False), **locals())
+
+
+def solve_dual(
+    X: Any,
+    target: Any,
+    lower: Any,
+    upper: Any,
+    total: Any = 0.0,
+    *,
+    kernel: Any,
+    tol: Any = 1e-3,
+    max_steps: Any = None,
+    start: Fit | None = None,
+) -> Fit:
+    """Minimise ½ βᵀKβ − targetᵀβ, with `lower` ≤ β ≤ `upper` and Σβ = `total`.
+
+    The first three are (n,) or scalars, and bounds may be infinite. β is the result's
+    `coefficients`. Its `intercept` is the multiplier of the sum, so a free variable's score equals
+    its target.
+
+    >>> solve_dual(np.eye(2), [1.0, 0.0], 0, 2, total=2, kernel="precomputed").coefficients.tolist()
+    [1.5, 0.5]
+    """
+    return run(Model(_own_dual, rules.BOX, is_balanced=False), **locals(), sample_weight=None)

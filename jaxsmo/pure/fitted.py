@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsmo.kernels import Kernel
+from jaxsmo.backend import require_xla
+from jaxsmo.engines.device.values import weighted
+from jaxsmo.jax_settings import standard_settings
+from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.pure import products
 from jaxsmo.pure.arguments import as_array, check_finite
 from jaxsmo.qp.solution import Status
@@ -35,17 +38,36 @@ class Fit(NamedTuple):
         """Whether the gap is within `tol`, with its rounding error added."""
         return self.status == int(Status.CONVERGED)
 
+    @property
+    def coef(self) -> Array:
+        """The linear kernel's (d,) weights of the columns, or (d, k) for one-vs-rest."""
+        if not isinstance(self.kernel, Linear):
+            raise AttributeError("coef is only available with the linear kernel.")
+        with standard_settings():
+            weights: Array = _coef(self)
+        return weights
+
     def decision_function(self, X: Any) -> Array:
         """Return the (m,) scores of (m, d) rows, or (m, k) for one-vs-rest.
 
+        With a precomputed kernel, X holds the (m, n) values against the training rows.
         A batch of fits takes the same rows for all, or rows with the same leading axes.
         """
         X, batch, width = as_array("X", X), self.X.shape[:-2], self.X.shape[-1]
         if X.ndim < 2 or X.shape[-1] != width or X.shape[:-2] not in ((), batch):
             raise ValueError(f"X must have shape (rows, {width}), as in the fit; got {X.shape}.")
         check_finite("X", X, self.X.dtype)
-        scores: Array = _scores(self, X)
+        require_xla("Scoring a Fit")
+        with standard_settings():
+            scores: Array = _scores(self, X)
         return scores
+
+
+@jax.jit
+def _coef(fit: Fit) -> Array:
+    if fit.X.ndim > 2:
+        return jnp.asarray(jax.vmap(_coef)(fit))
+    return weighted((fit.X - fit.centre).T, fit.coefficients)
 
 
 @jax.jit

@@ -1,17 +1,28 @@
-"""Kernel values and their products as traceable functions, in the dtype of the rows."""
+"""Kernel values and their products as differentiable functions, in the dtype of the rows."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
+from jaxsmo.arrays import rounded_up
+from jaxsmo.engines.device.products import listed
+from jaxsmo.engines.device.values import Dense, evaluate, weighted
 from jaxsmo.kernels import RBF, Kernel, Linear, parts
+from jaxsmo.pure.kernels import Precomputed, Quicker
 
-# Values in one tile of a product: enough for an efficient matrix product, and tens of megabytes.
-_TILE_VALUES = 1 << 22
-# Up to this many columns, distances by differences cost a fit little more than by dot products.
-_NARROW = 32
+# Values in one tile of a product: enough for an efficient matrix product, and a few megabytes.
+_TILE_VALUES, _TILE_WIDTH = 1 << 18, 256
+# Each strip of rows costs a derivative a pass over all the columns, so there are only so many.
+_MOST_STRIPS = 16
+# Up to these many columns, distances by differences cost no more than by dot products, and little
+# enough for a check.
+_VERY_NARROW, _NARROW = 8, 32
+# Past this magnitude, dot products leave the solver's steps too few digits.
+_CANCELLING = 10.0
 # Rows whose median is the centre. It need only be roughly central, and unmoved by a wild row.
 _CENTRE_ROWS = 15
 
@@ -34,7 +45,7 @@ def _has_magnitude(kernel: Kernel, dtype: Any) -> bool:
     return kernel.magnitude(jnp.ones(1, dtype)) is not None
 
 
-def _formula(kernel: Kernel, rows: Array) -> Kernel:
+def formula(kernel: Kernel, rows: Array) -> Kernel:
     """Use dot products for distances only on wide rows, and where their rounding is known."""
     may_cancel = rows.shape[1] > _NARROW and _has_magnitude(kernel, rows.dtype)
     return kernel if may_cancel else kernel.without_cancellation()
@@ -44,45 +55,125 @@ def _median(X: Array) -> Array:
     return jnp.median(lax.stop_gradient(X[:: -(-len(X) // _CENTRE_ROWS)]), 0)
 
 
+def quicker(kernel: Kernel, X: Array) -> tuple[Kernel, Array | None]:
+    """Return a formula that is good enough for the solver's steps, though not for its check.
+
+    If that is not the usual `formula`, its (n,) rounding scale comes with it, or zeros.
+    """
+    exact = formula(kernel, X)
+    gains = (
+        X.shape[1] > _VERY_NARROW
+        and kernel.shift_invariant()
+        and not _has_magnitude(exact, X.dtype)
+    )
+    if not (gains and _has_magnitude(kernel, X.dtype)):
+        return exact, None
+    centre = _median(X)
+    magnitude = kernel.magnitude(((X - centre) ** 2).sum(1))
+    suffice = magnitude.max() < _CANCELLING * jnp.abs(fixed_diagonal(kernel, X)[0]) ** 0.5
+    return Quicker(kernel, centre, suffice), jnp.where(suffice, magnitude, 0)
+
+
 def fixed_values(kernel: Kernel, A: Array, B: Array) -> Array:
     """Return the (a, b) kernel values as constants, whatever the kernel closes over."""
-    with jax.default_matmul_precision("highest"):
-        return lax.stop_gradient(_formula(kernel, A)(A, B).astype(A.dtype))
+    return evaluate(formula(kernel, A), Dense.of(A), Dense.of(B))
 
 
-def _values(kernel: Kernel, A: Array, B: Array) -> Array:
-    centre = _median(B) if kernel.shift_invariant() else 0
+def fixed_square(kernel: Kernel, X: Array, index: Array) -> Array:
+    """Return the values among some rows, as constants."""
+    if isinstance(kernel, Precomputed):
+        return lax.stop_gradient(X[index[:, None], index])
+    return fixed_values(kernel, X[index], X[index])
+
+
+def fixed_diagonal(kernel: Kernel, X: Array) -> Array:
+    """Return the (n,) values of each row with itself, as constants."""
+    if isinstance(kernel, Precomputed):
+        return lax.stop_gradient(X.diagonal())
+    if kernel.uses_dots() and not kernel.shift_invariant():
+        squares = (X * X).sum(1)
+        return lax.stop_gradient(kernel.from_dots(squares, squares, squares))
+    # A kernel that no shift changes has one value on its whole diagonal.
+    rows = X[:1] if kernel.shift_invariant() else X
+    values = jax.vmap(lambda row: fixed_values(kernel, row[None], row[None])[0, 0])(rows)
+    return jnp.broadcast_to(values, len(X))
+
+
+def _values(kernel: Kernel, A: Array, B: Array, centre: Any) -> Array:
+    """Return the (a, b) values. Their derivative is taken on the rows less `centre`."""
     with jax.default_matmul_precision("highest"):
         proxy = kernel(A - centre, B - centre).astype(A.dtype)
     return with_derivative_of(fixed_values(kernel, A, B), proxy)
 
 
-def fixed_diagonal(kernel: Kernel, X: Array) -> Array:
-    """Return the (n,) values of each row with itself, as constants."""
-    return jax.vmap(lambda row: fixed_values(kernel, row[None], row[None])[0, 0])(X)
+@custom_vmap
+def _most(count: Array) -> Array:
+    """Return the largest count of any lane, because `vmap` runs both sides of a batched branch."""
+    return count
 
 
-def rounding_scale(kernel: Kernel, X: Array, diagonal: Array) -> Array:
-    """Return s (n,) such that `fixed_values` rounds value (i, j) by about epsilon · sᵢ · sⱼ."""
-    magnitude: Any = _formula(kernel, X).magnitude((X * X).sum(1))
-    return lax.stop_gradient(jnp.sqrt(jnp.abs(diagonal)) if magnitude is None else magnitude)
+@_most.def_vmap
+def _(size: int, is_batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return _most(count.max(0) if is_batched[0] else count), False
 
 
-def times(kernel: Kernel, A: Array, B: Array, weights: Array) -> Array:
-    """Return k(A, B) @ weights, for (b,) or (b, p) weights. Its gradient too works in tiles."""
+def _in_tiles(mask: Array, size: int) -> tuple[Array, Array]:
+    """Return the marked places as (tiles, size), padded past the end, and which hold any."""
+    places = listed(mask, rounded_up(mask.size, size)).reshape(-1, size)
+    return places, size * jnp.arange(len(places)) < _most(mask.sum())
 
-    def product(rows: Array) -> Array:
-        return jnp.matmul(_values(kernel, rows, B), weights, precision="highest")
 
+def times(
+    kernel: Kernel,
+    A: Array,
+    B: Array,
+    weights: Array,
+    is_wanted: Array | None = None,
+    is_used: Array | None = None,
+) -> Array:
+    """Return k(A, B) @ weights, for (b,) or (b, p) weights. Only the wanted rows are meaningful.
+
+    It and its derivatives work in tiles, and skip the rows of B that are not used: by default,
+    those whose weights are zero.
+    """
+    is_used = (weights != 0).any(tuple(range(1, weights.ndim))) if is_used is None else is_used
+    weights = jnp.where(is_used.reshape(-1, *[1] * (weights.ndim - 1)), weights, 0)
+    if isinstance(kernel, Precomputed):
+        return weighted(A, weights)
     if isinstance(kernel, Linear):
-        return jnp.matmul(A, jnp.matmul(B.T, weights, precision="highest"), precision="highest")
+        return weighted(A, weighted(B.T, weights))
+    values = partial(
+        _values, kernel, centre=_median(B) if len(B) and kernel.shift_invariant() else 0
+    )
     # The gradient of any other kernel may hold one term for each column of each value.
     is_product = all(isinstance(part, RBF) or part.uses_dots() for part in parts(kernel))
-    tile = max(_TILE_VALUES // (len(B) * (1 if is_product else B.shape[1])), 1)
-    if len(A) <= tile:
-        return product(A)
-    rowwise = jax.checkpoint(lambda row: product(row[None])[0])
-    return jnp.asarray(lax.map(rowwise, A, batch_size=tile))
+    budget = _TILE_VALUES if is_product else max(16 * _TILE_VALUES // B.shape[1], 1)
+    if len(A) * len(B) <= budget:
+        return weighted(values(A, B), weights)
+    width = min(_TILE_WIDTH, len(B), budget)
+    height = min(max(budget // width, -(-len(A) // _MOST_STRIPS) * is_product), len(A))
+    rows, has_rows = _in_tiles(jnp.ones(len(A), bool) if is_wanted is None else is_wanted, height)
+    columns, has_columns = _in_tiles(is_used, width)
+    # Padding repeats a real row, on which every kernel is finite, with a weight of zero.
+    terms = B.at[columns].get(mode="clip"), weights.at[columns].get(mode="fill", fill_value=0)
+    zeros = jnp.zeros((height, *weights.shape[1:]), A.dtype)
+
+    def skipping(function: Any) -> Any:
+        # A scan over branches has derivatives of every order, which a loop of varying length lacks.
+        return jax.checkpoint(
+            lambda has_any, *given: lax.cond(has_any, function, lambda *_: zeros, *given)
+        )
+
+    def sum_strip(strip: Array) -> Array:
+        tile = skipping(lambda right, own: weighted(values(strip, right), own))
+        return lax.scan(
+            lambda total, given: (total + tile(*given), None), zeros, (has_columns, *terms)
+        )[0]
+
+    strips = lax.map(
+        lambda given: skipping(sum_strip)(*given), (has_rows, A.at[rows].get(mode="clip"))
+    )
+    return jnp.zeros((len(A), *zeros.shape[1:]), A.dtype).at[rows].add(strips, mode="drop")
 
 
 def find_centre(kernel: Kernel, X: Array, *, is_balanced: bool) -> Array:
@@ -92,7 +183,7 @@ def find_centre(kernel: Kernel, X: Array, *, is_balanced: bool) -> Array:
     play no part, so that folds under `vmap` share one kernel matrix.
     """
     # A formula by differences gains nothing from a centre, and would inherit its rounding.
-    gains = kernel.shift_invariant() and _has_magnitude(_formula(kernel, X), X.dtype)
-    if gains or (is_balanced and isinstance(kernel, Linear)):
+    gains = kernel.shift_invariant() and _has_magnitude(formula(kernel, X), X.dtype)
+    if len(X) and (gains or (is_balanced and isinstance(kernel, Linear))):
         return _median(X)
     return jnp.zeros(X.shape[1], X.dtype)

@@ -8,13 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsmo.backend import Backend
-from jaxsmo.kernels import RBF, Function, Kernel, Linear, parts
-from jaxsmo.pure import derivatives, optimum, products
+from jaxsmo.backend import require_xla
+from jaxsmo.compiler import cpu_options
+from jaxsmo.engines.device.target import Target, traced_target
+from jaxsmo.engines.tuning import CPU
+from jaxsmo.jax_settings import standard_settings
+from jaxsmo.kernels import RBF, Kernel, Linear, is_built_in
+from jaxsmo.loops import each
+from jaxsmo.pure import derivatives, optimum, products, starts
 from jaxsmo.pure.arguments import Arguments, Rule, are_valid, is_traced, prepare
+from jaxsmo.pure.check import Data
 from jaxsmo.pure.fitted import Fit
+from jaxsmo.pure.kernels import Precomputed, without_closures
 from jaxsmo.qp.problem import DualProblem
-from jaxsmo.qp.solution import Solution, Status, conclude
+from jaxsmo.qp.solution import AIM, Solution, Status, conclude
 
 # A problem, and the (g,) sums of its groups. Those of `start` are right in value, but not in
 # derivative where the sum just fills its last variable.
@@ -41,39 +48,53 @@ def _default_kernel(X: Array, weight: Array) -> Kernel:
     return RBF(1 / jnp.where(spread > 0, spread, 1))
 
 
-def _solve(kernel: Kernel, rows: Array, arguments: Arguments, posed: Posed) -> Solution:
-    (problem, sums), tol = posed, arguments["tol"]
-    end = optimum.solve(kernel, rows, problem, tol, arguments["max_steps"])
-    beta, errors = derivatives.follow(kernel, rows, problem, sums, end.beta)
-    return conclude(
-        problem,
-        beta,
-        products.with_derivative_of(end.errors, errors),
-        tol=tol,
-        rounding=end.rounding * arguments["coarseness"],
-        steps=end.steps,
-        otherwise=jnp.where(end.status == Status.CONVERGED, int(Status.ROUNDING), end.status),
+def _pose_all(model: Model, arguments: Arguments) -> Posed:
+    """Return a batch with one problem for each class, or with the only one."""
+
+    def pose(changed: Arguments, start: Array | None) -> Posed:
+        problem, sums = model.pose(arguments | changed)
+        return problem if start is None else starts.warm(problem, sums, start), sums
+
+    start = arguments["start"]
+    if "classes" not in arguments:
+        posed: Posed = jax.tree.map(lambda field: field[None], pose({}, start))
+        return posed
+    signs = jnp.where(arguments["classes"][:, None] == arguments["y"], 1, -1)
+    return jax.vmap(pose)(
+        {"y": signs.astype(arguments["X"].dtype)}, None if start is None else start.T
     )
 
 
-def _fit(model: Model, arguments: Arguments) -> Fit:
+def _solve(target: Target, data: Data, posed: Posed, tol: Array, max_steps: Array) -> Solution:
+    """Solve a batch, and return solutions that have derivatives."""
+    (kernel, rows, _), (problems, _) = data, posed
+    aim = tol * jnp.where(derivatives.are_taken((kernel, rows, posed)), derivatives.SETTLED, AIM)
+    limits = (jnp.broadcast_to(limit, problems.unit.shape) for limit in (tol, aim, max_steps))
+    ends = optimum.solve(target, data, optimum.Work(problems, *limits))
+
+    def judged(problem: DualProblem, sums: Array, end: optimum.Point) -> Solution:
+        beta, errors, objective = derivatives.follow(kernel, rows, problem, sums, end.beta)
+        errors = products.with_derivative_of(end.errors, errors)
+        solution = conclude(problem, beta, errors, tol=tol, rounding=end.rounding, steps=end.steps)
+        objective = products.with_derivative_of(solution.objective, objective)
+        return solution._replace(objective=objective, status=end.status)
+
+    return each(judged)(*posed, ends)
+
+
+def _fit(model: Model, target: Target, arguments: Arguments) -> Fit:
     is_valid = are_valid(model.rules, arguments)
     X, weight, kernel = arguments["X"], arguments["sample_weight"], arguments["kernel"]
     weight = jnp.where(weight > 0, weight, 0)  # a row that is left out has no derivative
     max_steps = jnp.where(is_valid, jnp.minimum(arguments["max_steps"], _MOST_STEPS), 0)
-    arguments = arguments | {"sample_weight": weight, "max_steps": max_steps.astype(jnp.int32)}
-    kernel = _default_kernel(X, weight) if kernel is None else kernel
+    kernel = _default_kernel(X, weight) if kernel is None else without_closures(kernel, X)
     centre = products.find_centre(kernel, X, is_balanced=model.is_balanced)
-    rows = X - centre
-
-    def solve(**changed: Array) -> Solution:
-        return _solve(kernel, rows, arguments, model.pose(arguments | changed))
-
-    if "classes" in arguments:
-        signs = jnp.where(arguments["classes"][:, None] == arguments["y"], 1, -1)
-        end = jax.vmap(solve)(y=signs.astype(X.dtype))
-    else:
-        end = solve()
+    rows = X if isinstance(kernel, Precomputed) else X - centre
+    posed = _pose_all(model, arguments | {"sample_weight": weight})
+    data = Data(kernel, rows, arguments["lost"])
+    end = _solve(target, data, posed, arguments["tol"], max_steps.astype(jnp.int32))
+    if "classes" not in arguments:
+        end = jax.tree.map(lambda field: field[0], end)
     coefficients = end.coefficients.T.reshape(-1, len(X), *end.scale.shape).sum(0)
     intercept = centred = end.intercept + jnp.where(is_valid, 0, jnp.nan)
     if isinstance(kernel, Linear):
@@ -93,17 +114,22 @@ def _fit(model: Model, arguments: Arguments) -> Fit:
 
 
 @functools.cache
-def _compiled(backend: Backend | None) -> Callable[[Model, Arguments], Fit]:
-    options = None if backend is None else backend.compiler_options
-    return jax.jit(_fit, static_argnums=0, compiler_options=options)
+def _compiled(has_options: bool) -> Callable[[Model, Target, Arguments], Fit]:
+    options = cpu_options() if has_options else None
+    return jax.jit(_fit, static_argnums=(0, 1), compiler_options=options)
 
 
-def run(model: Model, X: Any, kernel: Any, **given: Any) -> Fit:
+def run(model: Model, X: Any, kernel: Any, start: Any, **given: Any) -> Fit:
     """Check the arguments and fit, by a program that is compiled once for each shape."""
-    arguments = prepare(model.rules, X, kernel, **given)
-    # Only an outermost program may have compiler options. Inside a caller's `jit` even a new
-    # constant is traced, and a function may close over traced values.
-    is_nested = is_traced([arguments, jnp.zeros(())]) or any(
-        isinstance(part, Function) for part in parts(arguments["kernel"])
-    )
-    return _compiled(None if is_nested else Backend.named())(model, arguments)
+    require_xla()
+    if not isinstance(start, Fit | None):
+        raise ValueError(f"start must be a Fit or None; got {start!r:.60}.")
+    with standard_settings():
+        arguments = prepare(model.rules, X, kernel, start and start.coefficients, **given)
+        target = traced_target(arguments)
+        # Only an outermost program may have compiler options. Inside a caller's `jit` even a new
+        # constant is traced, and a user's kernel may close over traced values.
+        kernel = arguments["kernel"]
+        is_own = kernel is None or isinstance(kernel, Precomputed) or is_built_in(kernel)
+        is_outermost = is_own and not is_traced([arguments, jnp.zeros(())])
+        return _compiled(is_outermost and target.tuning == CPU)(model, target, arguments)

@@ -23,7 +23,7 @@ def _problem(target: AnyArray, bound: AnyArray, sample: AnyArray) -> DualProblem
     )
 
 
-def _fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
+def fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
     """Spread `total` over the first variables, filling each to its capacity."""
     xp = namespace(capacity)
     after = xp.cumsum(capacity)
@@ -37,7 +37,7 @@ def _in_two_groups(problem: DualProblem, is_first: AnyArray, total: AnyArray) ->
     """Fix the sum of the positive variables at `total`, and of the others at minus that."""
     xp = namespace(is_first)
     return problem._replace(
-        start=_fill(problem.upper, total) - _fill(-problem.lower, total),
+        start=fill(problem.upper, total) - fill(-problem.lower, total),
         groups=xp.stack([is_first, ~is_first]),
         margin=xp.zeros(2, problem.target.dtype),
     )
@@ -83,4 +83,4 @@ def one_class(weight: AnyArray, nu: AnyArray) -> DualProblem:
     xp = namespace(weight)
     total = nu * weight.sum()
     box = _problem(xp.zeros_like(weight), weight, xp.arange(weight.size))
-    return box._replace(start=_fill(weight, total), unit=xp.minimum(box.unit, total))
+    return box._replace(start=fill(weight, total), unit=xp.minimum(box.unit, total))

@@ -85,3 +85,11 @@ def started_near(problem: DualProblem, beta: Floats) -> DualProblem:
     for bound in (problem.lower, problem.upper):  # undo the rounding of the scaling
         beta = np.where(np.abs(beta - bound) <= 1e-12 * np.abs(beta), bound, beta)
     return problem._replace(start=make_feasible(problem, beta))
+
+
+def in_float64(part: DualProblem, beta: Floats) -> Floats:
+    """Carry a float32 result back: exact at its bounds, with its sums restored."""
+    exact = beta.astype(np.float64)
+    for value in (part.start, part.lower, part.upper):
+        exact = np.where(beta == value.astype(beta.dtype), value, exact)
+    return make_feasible(part, exact)

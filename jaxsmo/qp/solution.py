@@ -8,6 +8,8 @@ from jaxsmo.arrays import AnyArray, namespace
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 
+# Solving to a little under `tol` leaves room for rounding, so that few rows need the check.
+AIM = 0.9
 # A gap this large, in the units of the margin, says nothing about where the optimum is.
 UNUSABLE_GAP = 0.1
 

@@ -20,7 +20,7 @@ from jaxsmo.qp.solution import Status
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.folds import Fold
 from jaxsmo.search.tables import Table
-from jaxsmo.solvers import crowd
+from jaxsmo.solvers import crowd, on_device
 from jaxsmo.solvers.ladders import Engine, Ladders, Rung
 from jaxsmo.solvers.settings import Settings
 
@@ -144,7 +144,9 @@ class Batch:
     def __init__(self, table: Table, jobs: list[Job], source: Source, values: float) -> None:
         self.table, self.jobs, self.source, self.seconds = table, jobs, source, 0.0
         self._candidate, self._settings = jobs[0].candidate, jobs[0].model._settings(source.backend)
-        self._served = table.dots.serve(source, values, self._settings.cache_bytes // 2)
+        self._served = source
+        if not on_device.suits(source, self._settings):  # the engine stores values itself
+            self._served = table.dots.serve(source, values, self._settings.cache_bytes // 2)
         if self._served is not source:
             self._settings = replace(self._settings, cache_bytes=self._settings.cache_bytes // 2)
         self.is_crowd = crowd.suits(
@@ -204,8 +206,10 @@ def batches(table: Table, jobs: list[Job], families: int) -> list[Batch]:
     groups = grouped(jobs, lambda job: id(job.kernel))
     kernels: list[Any] = [group[0].kernel for group in groups]
     widest = max(kernels, key=lambda kernel: kernel.gamma) if len(groups) > 1 else kernels[0]
-    source = jobs[0].model._source(widest, table.X, jobs[0].model._backend())
     sizes = [len(problem.sample) for job in jobs for problem in job.rung.problems]
+    # Only the problems of one kernel share a call of the device engine.
+    backend = jobs[0].model._backend(table.X, sizes[:: len(groups)])
+    source = jobs[0].model._source(widest, table.X, backend)
     values = families * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
     whole = Batch(table, jobs, source, values)
     if whole.is_crowd or len(groups) == 1:

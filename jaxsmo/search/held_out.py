@@ -4,6 +4,7 @@ The estimators' own solver finds every fold's solution; only its support vectors
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jaxsmo.models import outcome
 from jaxsmo.pure import derivatives, products
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, stack, started_near
-from jaxsmo.qp.solution import conclude
+from jaxsmo.qp.solution import Solution, Status, conclude
 
 # From (h,) scores and their (h,) targets, ±1 for a classifier, to (h,) losses.
 Loss = Callable[[Array, Array], Array]
@@ -57,7 +58,7 @@ def _loss_and_gradient(
         _, kernel, slope = jax.tree.map(jnp.multiply, setting, factors)
         problem = solved.scaled(factors.C)
         sums = (problem.groups * problem.start).sum(1)
-        beta, errors = derivatives.follow(kernel, X, problem, sums, solved.start)
+        beta, errors, _ = derivatives.follow(kernel, X, problem, sums, solved.start)
         end = conclude(problem, beta, errors, tol=0, rounding=0, steps=0)
         scores = products.times(kernel, test.rows, X, end.coefficients) + end.intercept
         losses = loss(slope * scores, test.targets)
@@ -99,7 +100,7 @@ class HeldOutLoss:
         self._model, self._loss, self._source = (
             model,
             loss,
-            model._source(kernel, X, model._backend()),
+            model._source(kernel, X, model._backend(X, [len(X)])),
         )
         self._rows = self._source.shifted_rows()
         self._posed: list[DualProblem] = []
@@ -136,7 +137,8 @@ class HeldOutLoss:
         ]
         settings = model._settings(source.backend)
         try:
-            solutions = model._solve(source, problems, settings)
+            tighter = replace(settings, tol=derivatives.SETTLED * settings.tol)
+            solutions = [_judged(end, model.tol) for end in model._solve(source, problems, tighter)]
         except ValueError as error:  # the kernel's values overflow
             raise Unsolvable(str(error)) from error
         for problem, solution in zip(problems, solutions, strict=True):
@@ -175,6 +177,11 @@ class HeldOutLoss:
             result = jax.device_get(result)
             total = result if total is None else jax.tree.map(np.add, total, result)
         return float(total[0]), total[1]
+
+
+def _judged(end: Solution, tol: float) -> Solution:
+    """Count a solution that was meant to be more exact as converged if it is within `tol`."""
+    return end._replace(status=Status.CONVERGED) if end.gap <= tol / 2 else end
 
 
 def _essential(solved: DualProblem) -> DualProblem:

@@ -55,12 +55,6 @@ class ActiveSet:
         self.beta: Floats = self.all_beta[members]
         self.freedom = optimality.freedom(self.problem, self.beta)
 
-    def replace(self, members: Indices, known: Indices, errors: Floats) -> None:
-        """Make `members` active, given the current `errors` of those `known` that were not."""
-        self.all_errors[known] = errors
-        self.members, self.errors = known, errors
-        self.activate(members)
-
     def park(self, keep: Mask) -> None:
         """Park the active variables that `keep` does not mark."""
         if not keep.all():

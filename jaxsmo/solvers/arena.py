@@ -4,22 +4,21 @@ The blocks lie side by side in arrays of a fixed length, and each pass covers on
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats, aligned, padded, rounded_up
-from jaxsmo.backend import Backend, as_one_kernel
+from jaxsmo.arrays import AnyArray, Floats, add_exactly, aligned, padded, rounded_up
+from jaxsmo.backend import Backend
+from jaxsmo.compiler import as_one_kernel
+from jaxsmo.core.extrapolation import Position
+from jaxsmo.core.inner import Goal, Iterate, Matrix, descend
 from jaxsmo.gram.square import SIDE, Reader, Square
 from jaxsmo.loops import WINDOW, Span, Window, at, write
 from jaxsmo.pairs.update import Row
 from jaxsmo.qp.problem import DualProblem
-from jaxsmo.solvers.device import Goal, Iterate, Matrix, descend, step
-from jaxsmo.solvers.momentum import Position
-from jaxsmo.solvers.rounding import add_exactly
 
 _MOST_LANES = SIDE // WINDOW
 
@@ -44,7 +43,7 @@ class _Lane(Matrix):
         return cut._replace(first=cut.first - self.shift)
 
     def find_diagonal(self, store: Array) -> None:
-        (_, reader, is_complete), (first, stop) = self.square, self.span
+        (_, reader, is_complete), first, stop = self.square, self.span.first, self.span.stop
 
         def stored(cut: Window, _: Array) -> AnyArray:
             index = self._shifted(cut).first + jnp.arange(WINDOW, dtype=jnp.int32)
@@ -87,7 +86,7 @@ class _Lane(Matrix):
             return self.fetch(memo, j, is_moved), write(moved, j, count), count + is_moved
 
         start = memo, jnp.zeros(SIDE, jnp.int32), np.int32(0)
-        memo, moved, count = lax.fori_loop(*self.span, gather, start)
+        memo, moved, count = lax.fori_loop(self.span.first, self.span.stop, gather, start)
 
         def total(cut: Window, old: Array) -> Array:
             def add(number: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -104,7 +103,7 @@ class _Work(NamedTuple):
     """One call's blocks, in few arrays: each argument adds to the cost of a call."""
 
     vectors: AnyArray  # (4, SIDE) lower, upper, start and errors
-    groups: AnyArray  # (g, SIDE)
+    groups: AnyArray  # (g, SIDE), or `None` for one: XLA aborts if a routine ignores an argument
     scalars: AnyArray  # (_MOST_LANES, 4 + g) tol, floor, length, unit and margin
     plan: AnyArray  # (6,) lanes, size, max_steps, is_whole, is_shared and is_complete
 
@@ -118,6 +117,7 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
     unread = Span(np.int32(0), lanes * size * (1 - is_complete))
     square = Square(store, reader and reader.prepared(unread), is_complete)
     zeros = jnp.zeros_like(errors)
+    groups = [None] if work.groups is None else list(work.groups)
     # A whole problem has a turn without steps first, which gives the errors at its start.
     turns = 1 + is_whole
 
@@ -129,9 +129,9 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
         span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
         lane = _Lane(None, zeros, square, span, span.first * is_shared)
         lane.find_diagonal(store if memo is None else memo.store)
-        problem = DualProblem(None, lower, upper, start, work.groups, None, scalars[3], scalars[4:])
-        advance = partial(step, lane, problem, Goal(*scalars[:2]), span=span)
-        end = descend(advance, problem, Position(beta, errors + effect), limit, span, memo)
+        problem = DualProblem(None, lower, upper, start, groups, None, scalars[3], scalars[4:])
+        goal = Goal(scalars[0], scalars[1], limit)
+        end = descend(lane, problem, goal, Position(beta, errors + effect), span, memo)
         memo, effect = lane.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
         return memo, end.beta, effect, write(steps, end.steps, number)
 
@@ -171,7 +171,7 @@ def solve(
     )
     program = _solve_in_turn if square.reader is None else _solve_reading
     store, beta, effect, steps = backend.run(
-        program, *square[:2], _Work(vectors, groups, scalars, plan)
+        program, *square[:2], _Work(vectors, groups if len(groups) > 1 else None, scalars, plan)
     )
     beta, effect = (np.asarray(vector)[used].reshape(lanes, size) for vector in (beta, effect))
     square = square if store is None else square._replace(store=store)

@@ -1,4 +1,4 @@
-"""Plans a batch: which problems are solved whole, by Newton's method or by the block driver."""
+"""Plans a batch: which problems are solved whole, by Newton's method or by which engine."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from jaxsmo.gram.cache import CachedGram
 from jaxsmo.gram.sources import Source
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.solvers import primal
+from jaxsmo.solvers import on_device, primal
 from jaxsmo.solvers.lanes import lane_count
 from jaxsmo.solvers.settings import Settings, ignore_progress
 from jaxsmo.solvers.teams import Job, track_jobs
@@ -133,9 +133,14 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
 
     settings = replace(settings, report=report)
     numbered = dict(enumerate(problems))
-    jobs = _whole_jobs(source, numbered, settings) + _primal_jobs(source, numbered, settings)
+    is_on_device = on_device.suits(source, settings)
+    jobs = [] if is_on_device else _whole_jobs(source, numbered, settings)
+    jobs += _primal_jobs(source, numbered, settings)
     is_long = sum(len(problem.sample) ** 2 for problem in problems) > _WORTH_THREADS
     solutions = _run(jobs, free_cores(source.workers) if is_long else 1, stop)
+    if is_on_device and len(solutions) < len(problems):
+        unsolved = {number: p for number, p in numbered.items() if number not in solutions}
+        solutions |= on_device.solve(source, unsolved, settings)
     rest = {
         number: problem
         for number, problem in numbered.items()

@@ -23,7 +23,7 @@ def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
     backend, by_size = gram.backend, defaultdict(list)
     for number, block in requests.items():
         by_size[padded_size(backend, len(block.problem.sample), BLOCK_SIZES)].append(number)
-    if not backend.is_lone_cpu:  # there a call costs more than padding
+    if not backend.is_cpu:  # there a call costs more than padding
         by_size = defaultdict(list, {max(by_size): list(requests)})
     answers = {}
     for size, waiting in by_size.items():

@@ -13,7 +13,7 @@ from jaxsmo.solvers.active import Backlog
 from jaxsmo.solvers.requests import Course, Products
 
 # Steps for each place in a block, or each variable of a problem, after which it is crawling.
-BLOCK_STEPS, _PROBLEM_STEPS = 60, 30
+BLOCK_STEPS, PROBLEM_STEPS = 60, 30
 # Steps for each place between exact solves on the free variables, at least.
 _POLISHED_STEPS = 5
 # Rounds without a better gap or objective after which a problem has stalled.
@@ -67,7 +67,7 @@ class Crawl:
         if self._idle_rounds >= _PATIENCE:
             self._idle_rounds, self.has_stalled, self.is_crawling = 0, self.is_crawling, True
             self._losses.clear()  # float64 has its own noise
-        if steps >= BLOCK_STEPS * size or self._steps > _PROBLEM_STEPS * self._count:
+        if steps >= BLOCK_STEPS * size or self._steps > PROBLEM_STEPS * self._count:
             self.is_crawling = True
 
     def record_polish(self, free: int, fixed: int) -> None:

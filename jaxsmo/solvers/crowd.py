@@ -13,19 +13,20 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket, is_sparse, rounded_up
-from jaxsmo.backend import as_one_kernel
+from jaxsmo.compiler import as_one_kernel
+from jaxsmo.core.extrapolation import Position
+from jaxsmo.core.inner import Goal, Matrix, descend
+from jaxsmo.engines.device.blocks import Blocks, Inner, solve_blocks
+from jaxsmo.engines.device.target import target_for
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.stored import in_place_of
 from jaxsmo.kernels import Kernel
 from jaxsmo.loops import at
 from jaxsmo.qp.problem import DualProblem, stack
-from jaxsmo.qp.solution import Solution, conclude, unstacked
-from jaxsmo.solvers import rounding
+from jaxsmo.qp.rounding import gap_rounding
+from jaxsmo.qp.solution import AIM, Solution, conclude, unstacked
 from jaxsmo.solvers.crawl import BLOCK_STEPS
-from jaxsmo.solvers.device import Goal, Matrix, descend, step
-from jaxsmo.solvers.momentum import Position
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.solvers.track import AIM
 
 # Problems in one call, and the fewest that repay compiling a program for their own size.
 _CROWD = 128
@@ -70,29 +71,55 @@ class _Shared(NamedTuple):
     limit: AnyArray  # of the steps
 
 
-def _solution(K: Array, problem: DualProblem, scale: Array, tol: Array, limit: Array) -> Solution:
-    advance = partial(step, Matrix(partial(at, K), K.diagonal()), problem, Goal(AIM * tol, 0.0))
-    start = Position(problem.start, problem.target - (K * problem.start).sum(1))
-    # These problems take too few steps to gain from leaps.
-    beta, _, steps, *_ = descend(advance, problem, start, limit, may_leap=False)
-    floor = rounding.gap_rounding(problem, scale, beta)
-    errors = problem.target - (K * beta).sum(1)
+def _posed(K: Array, problem: DualProblem, tol: Array, limit: Array) -> Blocks:
+    errors = problem.target - (K * problem.start).sum(1)
+    return Blocks(K, problem, errors, Goal(AIM * tol, 0 * tol, limit))
+
+
+def _judged(
+    K: Array, problem: DualProblem, scale: Array, tol: Array, end: tuple[Array, Array]
+) -> Solution:
+    (beta, steps), errors = end, problem.target - (K * end[0]).sum(1)
+    floor = gap_rounding(problem, scale, beta)
     return conclude(problem, beta, errors, tol=tol, rounding=floor, steps=steps)
 
 
-def _solve_all(shared: _Shared, lanes: Lane, *, in_turn: bool) -> tuple[Solution, Array]:
+@as_one_kernel
+def _solve_one(K: Array, problem: DualProblem, scale: Array, tol: Array, limit: Array) -> Solution:
+    *_, errors, goal = _posed(K, problem, tol, limit)
+    matrix, start = Matrix(partial(at, K), K.diagonal()), Position(problem.start, errors)
+    # These problems take too few steps to gain from extrapolation.
+    beta, _, steps, *_ = descend(matrix, problem, goal, start, extrapolates=False)
+    return _judged(K, problem, scale, tol, (beta, steps))
+
+
+def _solve_all(shared: _Shared, lanes: Lane, *, inner: Inner) -> tuple[Solution, Array]:
     outer, rows, scale, tol, limit = shared
-    solution = as_one_kernel(_solution) if in_turn else _solution
+
+    def values(lane: Lane, others: Array) -> AnyArray:
+        kernel = outer if lane.kernel is None else in_place_of(outer, lane.kernel)
+        return kernel(rows[others], rows[lane.problem.sample])
+
+    def scores(lane: Lane, end: Solution) -> tuple[Solution, Array]:
+        return end, (values(lane, lane.scored) * end.beta).sum(1)
 
     def one(lane: Lane) -> tuple[Solution, Array]:
-        kernel = outer if lane.kernel is None else in_place_of(outer, lane.kernel)
-        own = rows[lane.problem.sample]
-        end = solution(kernel(own, own), lane.problem, scale[lane.problem.sample], tol, limit)
-        return end, (kernel(rows[lane.scored], own) * end.beta).sum(1)
+        sample = lane.problem.sample
+        return scores(
+            lane, _solve_one(values(lane, sample), lane.problem, scale[sample], tol, limit)
+        )
 
-    # In turn, no problem waits for a slower one and its matrix stays in the cache.
-    results: tuple[Solution, Array] = lax.map(one, lanes) if in_turn else jax.vmap(one)(lanes)
-    return results
+    if inner == "tested":
+        # In turn, no problem waits for a slower one and its matrix stays in the cache.
+        in_turn: tuple[Solution, Array] = lax.map(one, lanes)
+        return in_turn
+    problems = lanes.problem
+    K = jax.vmap(values)(lanes, problems.sample)
+    ends = solve_blocks(jax.vmap(_posed, (0, 0, None, None))(K, problems, tol, limit), inner)
+    solutions = jax.vmap(_judged, (0, 0, 0, None, 0))(
+        K, problems, scale[problems.sample], tol, ends
+    )
+    return jax.vmap(scores)(lanes, solutions)
 
 
 def _shared(source: Source, size: int, settings: Settings) -> _Shared:
@@ -113,7 +140,9 @@ def solve(source: Source, lanes: list[Lane], settings: Settings) -> list[tuple[S
 
     The kernels differ from the source's in their numbers only, and round no worse than it.
     """
-    size = rounded_up(max(len(lane.problem.sample) for lane in lanes), _GRAIN)
+    target = target_for(source.backend.platform, source.backend.device.device_kind)
+    grain = _GRAIN if source.backend.is_cpu else target.tuning.grain
+    size = rounded_up(max(len(lane.problem.sample) for lane in lanes), grain)
     held = bucket(max(len(lane.scored) for lane in lanes), 48)
     backend, shared, solved = source.backend, _shared(source, size, settings), []
     for first in range(0, len(lanes), _CROWD):
@@ -130,7 +159,7 @@ def solve(source: Source, lanes: list[Lane], settings: Settings) -> list[tuple[S
         # Threads that need the same program would each compile it. The call does not wait for
         # its result, so they still solve side by side.
         with _DISPATCH:
-            results = backend.run(_solve_all, shared, batch, in_turn=backend.is_cpu)
+            results = backend.run(_solve_all, shared, batch, inner=target.inner)
         ends, values = jax.tree.map(np.asarray, results)
         settings.report(len(part), float(ends.gap.max()))
         for lane, end, found in zip(part, unstacked(ends, problems), values, strict=False):

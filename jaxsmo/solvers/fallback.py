@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxsmo.arrays import Floats
 from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.rounding import gap_rounding
 from jaxsmo.qp.solution import UNUSABLE_GAP, Solution, Status, conclude
-from jaxsmo.solvers import rounding
 from jaxsmo.solvers.crawl import exact_errors
 from jaxsmo.solvers.requests import Course, Products
 
@@ -29,7 +29,7 @@ def _with_smaller_c(problem: DualProblem, scale: Floats, end: Solution) -> DualP
     if not has_c or end.gap < UNUSABLE_GAP * size:
         return None
     # The rounding of any solution: every variable is at a bound, and their signs cancel.
-    worst = rounding.gap_rounding(problem, scale, widths * np.resize([1, -1], len(widths)))
+    worst = gap_rounding(problem, scale, widths * np.resize([1, -1], len(widths)))
     if not UNUSABLE_GAP * size < worst < np.inf:
         return None
     return problem.scaled(_RESOLUTION * size / worst)

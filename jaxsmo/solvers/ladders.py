@@ -17,6 +17,7 @@ from jaxsmo.loops import WINDOW
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.solvers import on_device
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.whole import is_small
 
@@ -128,8 +129,9 @@ class Ladders:
 
     @property
     def _is_cold(self) -> bool:
-        # One call, whose problems all share a cache, gains more than warm starts do.
-        return self.source.is_dear or not self.may_warm_start
+        # One call, whose problems all share a cache or a device, gains more than warm starts do.
+        is_shared = self.source.is_dear or on_device.suits(self.source, self.settings)
+        return is_shared or not self.may_warm_start
 
     def climb(self, ladders: list[list[Rung]]) -> None:
         """Fill in every rung. A ladder's rungs ascend, and differ only in their boxes or sums."""

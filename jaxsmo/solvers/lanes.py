@@ -1,28 +1,27 @@
 """Solves many small dense problems at once, one to each lane of a device call.
 
-An accelerator steps the lanes together, under `vmap`. A lone CPU takes them in turn: see `arena`.
+An accelerator solves the lanes side by side. A CPU takes them in turn: see `arena`.
 """
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsmo.arrays import Floats, Indices, bucket, fitting, rounded_up
 from jaxsmo.backend import Backend
+from jaxsmo.core.inner import Goal, Iterate
+from jaxsmo.engines.device.blocks import Blocks, Inner, solve_blocks
+from jaxsmo.engines.device.target import target_for
 from jaxsmo.gram.base import Gram
 from jaxsmo.gram.square import SIDE, Square
-from jaxsmo.loops import WINDOW, at
+from jaxsmo.loops import WINDOW
 from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.solvers import arena
-from jaxsmo.solvers.device import Goal, Iterate, Matrix, descend, step
-from jaxsmo.solvers.momentum import Position
 
 # Kernel values and lanes in one call on an accelerator: what its memory suits.
-_CALL_VALUES, _MOST_LANES = 1 << 26, 1024
+_CALL_VALUES, _MOST_LANES = 1 << 26, 64
 
 
 class Block(NamedTuple):
@@ -38,20 +37,14 @@ class Block(NamedTuple):
 
 def padded_size(backend: Backend, count: int, sizes: tuple[int, ...]) -> int:
     """Return a lane's size for `count` variables: one of `sizes`, where each is its own program."""
-    return int(rounded_up(count, WINDOW)) if backend.is_lone_cpu else fitting(count, sizes)
+    return int(rounded_up(count, WINDOW)) if backend.is_cpu else fitting(count, sizes)
 
 
 def lane_count(backend: Backend, size: int, waiting: int) -> int:
     """Return the lanes of a call: on an accelerator one of very few counts, each a program."""
-    if backend.is_lone_cpu:
+    if backend.is_cpu:
         return SIDE // size
-    if waiting == 1:
-        return 1
-    most = min(max(_CALL_VALUES // size**2, 1), _MOST_LANES)
-    if backend.is_split:
-        devices = len(backend.devices)
-        return devices * min(most, bucket(-(-waiting // devices), 1))
-    return min(16, most) if waiting <= 32 else most
+    return min(bucket(waiting, 1, 4), max(_CALL_VALUES // size**2, 1), _MOST_LANES)
 
 
 def are_alike(samples: list[Indices]) -> bool:
@@ -60,29 +53,27 @@ def are_alike(samples: list[Indices]) -> bool:
 
 
 def _solve_lanes(
-    K: Array, problem: DualProblem, errors: Array | None, goals: Array, max_steps: Array
+    K: Array,
+    problem: DualProblem,
+    errors: Array | None,
+    goals: Array,
+    max_steps: Array,
+    *,
+    inner: Inner,
 ) -> Iterate:
     """Return where each lane ends; in place of its errors, their change computed afresh.
 
     K is (lanes, q, q), or (1, q, q) for lanes over the same rows.
     """
-    count, size = problem.start.shape
-    rows = K.reshape(-1, size)
 
     def effect(change: Array) -> Array:
         return -(K * change.astype(K.dtype)[:, None, :]).sum(2)
 
-    def advance(
-        first: Array, diagonal: Array, own: DualProblem, goal: Array, state: Iterate
-    ) -> Iterate:
-        return step(Matrix(lambda i: at(rows, first + i), diagonal), own, Goal(*goal), state)
-
-    firsts = jnp.arange(count, dtype=jnp.int32) % len(K) * size
-    diagonals = jnp.broadcast_to(K[:, jnp.arange(size), jnp.arange(size)], (count, size))
-    moves = partial(jax.vmap(advance), firsts, diagonals, problem, goals)
     start = problem.target + effect(problem.start) if errors is None else errors
-    end = descend(moves, problem, Position(problem.start, start), max_steps)
-    return end._replace(errors=effect(end.beta if errors is None else end.beta - problem.start))
+    goal = Goal(goals[:, 0], goals[:, 1], jnp.broadcast_to(max_steps, len(goals)))
+    squares = jnp.broadcast_to(K, (len(goals), *K.shape[1:]))
+    beta, steps = solve_blocks(Blocks(squares, problem, start, goal), inner)
+    return Iterate(beta, effect(beta if errors is None else beta - problem.start), steps)
 
 
 class Lanes:
@@ -97,20 +88,15 @@ class Lanes:
         self._backend, self._count, self._size = gram.backend, count, size
         self._dtype, self._is_shared = gram.dtype, are_alike(samples)
         samples = samples[:1] if self._is_shared else samples
-        is_fixed = not (self._is_shared or self._backend.is_lone_cpu)
+        is_fixed = not (self._is_shared or self._backend.is_cpu)
         index = np.full((count if is_fixed else len(samples), size), samples[0][0])
         for lane, sample in enumerate(samples):
             index[lane, : len(sample)] = sample
-        if self._backend.is_lone_cpu:
-            self._values = gram.square(index, share)
-        else:
-            # Lanes are dealt to the devices in turn, so that empty ones are spread evenly too.
-            devices = min(count, len(self._backend.devices))
-            self._dealt = np.arange(count).reshape(-1, devices).T.ravel()
-            self._values = gram.blocks(index if self._is_shared else index[self._dealt])
+        self._values = gram.square(index, share) if self._backend.is_cpu else gram.blocks(index)
+        self._agreed = gram.agreed
 
     def solve(self, blocks: list[Block]) -> tuple[DualProblem, Iterate]:
-        """Run the device driver; return the blocks as a padded batch, and where each ended."""
+        """Run the inner loop; return the blocks as a padded batch, and where each ended."""
         backend, values = self._backend, self._values
         dtype = np.float64 if backend.has_float64 else np.float32
         count = len(blocks) if isinstance(values, Square) else self._count
@@ -129,23 +115,19 @@ class Lanes:
             self._values, end = arena.solve(
                 backend, values, *work, lengths=lengths, is_shared=self._is_shared
             )
-        elif backend.is_split and count > 1:
-            is_split = not self._is_shared, True, True, True, False
-            dealt = jax.tree.map(lambda field: field[self._dealt], work[:3])
-            end = backend.run_split(_solve_lanes, is_split, values, *dealt, max_steps)
-            end = jax.tree.map(lambda field: np.asarray(field)[np.argsort(self._dealt)], end)
         else:
-            end = backend.run(_solve_lanes, values, *work)
-        beta, effect, steps = map(np.asarray, end[:3])
+            inner = target_for(backend.platform, backend.device.device_kind).inner
+            end = backend.run(_solve_lanes, values, *work, inner=inner)
+        beta, effect, steps = (self._agreed(np.asarray(field)) for field in end[:3])
         return batch, Iterate(beta, errors + effect, steps)
 
     def matrix(self, lane: int) -> Floats:
         """Return a view of a lane's (size, size) values, which needs a `share` of 1."""
         lane *= not self._is_shared
         if not isinstance(self._values, Square):
-            return np.asarray(self._values)[np.argsort(self._dealt)[lane]]
+            return self._agreed(np.asarray(self._values)[lane])
         part = slice(lane * self._size, (lane + 1) * self._size)
-        return np.asarray(self._values.store)[part, part]
+        return self._agreed(np.asarray(self._values.store)[part, part])
 
     def close(self) -> None:
         """Give the values' memory up for the next call."""

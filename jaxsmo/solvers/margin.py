@@ -13,8 +13,9 @@ import numpy as np
 from jaxsmo.arrays import Floats
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.rounding import gap_rounding
 from jaxsmo.qp.solution import UNUSABLE_GAP
-from jaxsmo.solvers import choice, rounding
+from jaxsmo.solvers import choice
 
 # A margin is thin below the first share of a score's largest term, and unpromising below the other.
 _THIN, _UNPROMISING = 1e-4, 1e-9
@@ -68,7 +69,7 @@ class MarginWatch:
         is_thin = width < _THIN * term
         self.most_work = _EXTENSION * self._allowance if is_thin else np.inf
         self.due = min(max(_INTERVAL * work, self._allowance / _INTERVAL), self.most_work)
-        if width <= rounding.gap_rounding(self._problem, self._scale, beta):
+        if width <= gap_rounding(self._problem, self._scale, beta):
             return True
         if work < self._allowance or not is_thin:
             return False

@@ -15,11 +15,11 @@ from jaxsmo.gram.sources import Source
 from jaxsmo.gram.sparse import Densified
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, make_feasible
-from jaxsmo.qp.solution import Solution, Status, conclude
-from jaxsmo.solvers import rounding
+from jaxsmo.qp.rounding import gap_rounding
+from jaxsmo.qp.solution import AIM, Solution, Status, conclude
 from jaxsmo.solvers.piecewise import Ramps, Rows, line_search, minimise
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.solvers.track import AIM, lottery
+from jaxsmo.solvers.track import lottery
 
 # Past this many columns, or with fewer variables for each, the Hessians cost more than pair steps.
 _WIDEST, _FEWEST_PER_COLUMN = 256, 16
@@ -51,7 +51,7 @@ def suits(source: Source, problem: DualProblem, settings: Settings) -> bool:
         return False
     count, width = len(problem.sample), source.X.shape[1]
     return bool(
-        settings.may_use_primal
+        settings.solver == "auto"
         and width <= min(_WIDEST, count / _FEWEST_PER_COLUMN)
         and np.isfinite(problem.upper - problem.lower).all()
     )
@@ -195,7 +195,7 @@ class _Stages:
         problem, design = self.problem, self.design
         beta = make_feasible(problem, self.ramps.beta)
         errors = problem.target - design.times(self.is_w * design.transposed_times(beta))
-        floor = rounding.gap_rounding(problem, design.rounding_scale(), beta)
+        floor = gap_rounding(problem, design.rounding_scale(), beta)
         return conclude(
             problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=otherwise
         )

@@ -2,38 +2,14 @@
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, Mask, namespace
+from jaxsmo.arrays import Floats, Indices, Mask
 from jaxsmo.qp import optimality
-from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.rounding import spread
 
 # Bounds are this many times the typical error; measurement widens them where that is too few.
 _SAFETY = 8.0
 # Variables at each extreme that are always recomputed: they set the gap, and test the bound.
 _PROBES = 16
-
-
-def spread(scale: AnyArray, weights: AnyArray) -> AnyArray:
-    """Return the size of a sum's rounding error in units of epsilon, as of independent terms."""
-    return namespace(weights).sqrt(((scale * weights) ** 2).sum(-1))
-
-
-def add_exactly(total: AnyArray, excess: AnyArray, term: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Add a term to Kahan's sum, whose `total` is too large by its `excess`."""
-    following = total + (term - excess)
-    return following, following - total - (term - excess)
-
-
-def gap_rounding(problem: DualProblem, scale: AnyArray, beta: AnyArray) -> AnyArray:
-    """Estimate the error of a gap computed afresh in the dtype of `beta`.
-
-    `scale` (m,) is the magnitude of each variable's row; only rows in the solution can set the gap.
-    """
-    xp = namespace(beta)
-    largest = xp.where(beta != 0, scale, 0).max(-1)
-    targets = xp.where(beta != 0, xp.abs(problem.target), 0).max(-1)
-    # Terms of one sign in a row make the running sum, and so its rounding, far larger than theirs.
-    size = spread(scale, beta) + xp.abs(xp.cumsum(scale * beta, -1)).max(-1)
-    return xp.finfo(beta.dtype).eps * (2 * largest * size + targets)
 
 
 class Drift:

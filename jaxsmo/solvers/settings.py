@@ -22,7 +22,7 @@ class Settings:
     deadline: float = math.inf  # on the clock of `time.monotonic`
     cache_bytes: int = 1 << 30
     shrinking: bool = True
-    may_use_primal: bool = True  # whether a linear problem may be solved without pair steps
+    solver: str = "auto"  # or "block" or "device"
     # Called with the number of problems that have just finished, and a current gap.
     report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and its latest β.

@@ -6,19 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsmo.arrays import Indices, is_sparse
-from jaxsmo.gram.base import WORTH_CACHING, Gram, union
+from jaxsmo.arrays import Indices
+from jaxsmo.gram.base import Gram, union
 from jaxsmo.gram.cache import CachedGram
-from jaxsmo.gram.paged import PagedGram
 from jaxsmo.gram.sources import Source
-from jaxsmo.gram.tiled import TiledGram
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution
 from jaxsmo.solvers.block import run_tracks
-from jaxsmo.solvers.resident import SplitTrack
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.track import Track
-from jaxsmo.solvers.whole import WHOLE_SIZES
 
 # Nanoseconds per value above which finding repeated rows in each request pays.
 _WORTH_MERGING = 0.5
@@ -55,19 +51,14 @@ def _plan_on_host(gram: Gram, rows: Indices, sizes: list[int], plan: _Plan, budg
     return plan._replace(teams=len(sizes), is_frugal=True)
 
 
-def _plan(
-    source: Source, gram: Gram, problems: list[DualProblem], budget: int, *, is_split: bool
-) -> _Plan:
+def _plan(source: Source, gram: Gram, problems: list[DualProblem], budget: int) -> _Plan:
     sizes = [len(problem.sample) for problem in problems]
-    rows = union([problem.sample for problem in problems])
     workers = min(source.workers, len(sizes))
     plan = _Plan(workers, max(workers, -(-sum(sizes) * workers // _TEAM_VARIABLES)))
-    if source.is_dear:
-        return _plan_on_host(gram, rows, sizes, plan, budget)
-    is_paged = gram.cost > WORTH_CACHING and not source.is_linear
-    if isinstance(gram, TiledGram) and not is_sparse(source.X) and (is_paged or is_split):
-        return plan._replace(shared=PagedGram(gram, rows, budget * is_paged))
-    return plan
+    if not source.is_dear:
+        return plan
+    rows = union([problem.sample for problem in problems])
+    return _plan_on_host(gram, rows, sizes, plan, budget)
 
 
 def track_jobs(
@@ -81,24 +72,15 @@ def track_jobs(
     numbers, sizes = list(problems), [len(problem.sample) for problem in problems.values()]
     if begun and exact.is_narrow and max(sizes) <= _MODEST:
         fast = exact
-    is_tiled = isinstance(fast, TiledGram) and not is_sparse(source.X)
-    # Too few problems to give each device one are split by rows, errors and all.
-    is_split = (
-        is_tiled and min(sizes) > WHOLE_SIZES[-1] and len(numbers) < len(fast.backend.devices)
-    )
-    is_plain = not (source.is_linear or is_split)
-    if is_plain and fast.cost > _WORTH_MERGING and source.originals is not None:
+    if not source.is_linear and fast.cost > _WORTH_MERGING and source.originals is not None:
         problems = {number: problems[number].over(source.originals) for number in numbers}
-    plan = _plan(source, fast, list(problems.values()), settings.cache_bytes, is_split=is_split)
-    kind: Callable[..., Track] = Track
-    if is_split and isinstance(plan.shared, PagedGram):
-        kind = partial(SplitTrack, plan.shared)
+    plan = _plan(source, fast, list(problems.values()), settings.cache_bytes)
 
     def track(number: int) -> Track:
         problem, steps = problems[number], 0
         if number in begun:
             problem, steps = problem._replace(start=begun[number].beta), int(begun[number].steps)
-        return kind(
+        return Track(
             problem,
             settings,
             scale=scale[problem.sample],

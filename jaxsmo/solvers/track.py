@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxsmo.arrays import Floats, Indices, fitting
 from jaxsmo.qp import optimality
-from jaxsmo.qp.problem import DualProblem, make_feasible
-from jaxsmo.qp.solution import Solution, Status, conclude
+from jaxsmo.qp.problem import DualProblem, in_float64
+from jaxsmo.qp.rounding import gap_rounding
+from jaxsmo.qp.solution import AIM, Solution, Status, conclude
 from jaxsmo.solvers import choice, fallback, newton, rounding
 from jaxsmo.solvers.active import ActiveSet, Backlog
 from jaxsmo.solvers.crawl import Crawl, exact_errors
@@ -18,8 +19,6 @@ from jaxsmo.solvers.margin import MarginWatch
 from jaxsmo.solvers.requests import Course, Products, Request, Solved
 from jaxsmo.solvers.settings import Settings, ignore_progress
 
-# Solving to a little under `tol` leaves room for rounding, so that few rows need the check.
-AIM = 0.9
 # The share of `tol` by which a problem may be solved further, to leave nothing in doubt.
 _MOST_DOUBT = 0.8
 # A block is solved to this share of the gap: more would be undone by the next block.
@@ -77,11 +76,6 @@ class Track:
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
         self._diagonal, self._finish = diagonal, finish
         self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
-
-    @property
-    def _holds_all_errors(self) -> bool:
-        """Whether variables that are not active are parked, and none is kept elsewhere."""
-        return True
 
     def run(self) -> Course[Solution]:
         end, scale = (yield from self._solve()), self.drift.scale
@@ -195,7 +189,7 @@ class Track:
         self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
         if self.is_exact:
             scale = self.drift.scale[active.members]
-            floor = float(rounding.gap_rounding(active.problem, scale, active.beta))
+            floor = float(gap_rounding(active.problem, scale, active.beta))
         else:
             floor = self.drift.typical
         tol = self.settings.tol * self._unit
@@ -220,7 +214,7 @@ class Track:
             if self._is_settled() or (blocks and (self.gap <= enough or self._wants_remedy)):
                 return
             self.settings.report(0, self.gap / (self._unit or 1))
-            if self.settings.shrinking and self._holds_all_errors:
+            if self.settings.shrinking:
                 choice.shrink(self.active, self._ends)
             yield from self._solve_block(enough)
 
@@ -233,7 +227,7 @@ class Track:
         # Only differences within a group matter, and float32 resolves them best near zero.
         offsets = (self._ends.middle[:, None] * part.groups).sum(0)
         errors = active.errors[places] - offsets
-        is_all = len(places) == len(active.members) and self._holds_all_errors
+        is_all = len(places) == len(active.members)
         # With nu-SVC the aim moves with the margin, so even the last block goes by stages.
         is_last = is_all and not self.problem.margin.any()
         size = fitting(len(places), choice.BLOCK_SIZES)
@@ -248,7 +242,7 @@ class Track:
             self.status = Status.NONFINITE
             return
         if beta.dtype != np.float64:
-            beta = _in_float64(part, beta)
+            beta = in_float64(part, beta)
         if solved.steps == limit and solved.matrix is not None:
             free = int(optimality.is_free(part, beta).sum())
             beta, new_errors = newton.polish(solved.matrix, part, beta, new_errors)
@@ -281,7 +275,7 @@ class Track:
         """
         active, problem, tol = self.active, self.problem, self.settings.tol
         beta, errors = active.beta, active.errors  # all are active after a review
-        floor = rounding.gap_rounding(problem, self.drift.scale, beta)
+        floor = gap_rounding(problem, self.drift.scale, beta)
         is_known = np.zeros(len(beta), bool)
         if self.status == Status.NONFINITE:
             errors[:], is_known[:] = np.nan, True
@@ -316,11 +310,3 @@ class Track:
         if solution.status == Status.RUNNING:
             active.park(is_known | (choice.pressure(active, self._ends) >= 0))
         return solution
-
-
-def _in_float64(part: DualProblem, beta: Floats) -> Floats:
-    """Carry a float32 result back: exact at its bounds, with its sums restored."""
-    exact = beta.astype(np.float64)
-    for value in (part.start, part.lower, part.upper):
-        exact = np.where(beta == value.astype(beta.dtype), value, exact)
-    return make_feasible(part, exact)

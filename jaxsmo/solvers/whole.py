@@ -10,14 +10,13 @@ from jaxsmo.gram.base import Gram
 from jaxsmo.gram.sources import Source
 from jaxsmo.gram.square import SIDE
 from jaxsmo.qp.problem import DualProblem
-from jaxsmo.qp.solution import Solution, conclude, unstacked
-from jaxsmo.solvers import rounding
+from jaxsmo.qp.rounding import gap_rounding
+from jaxsmo.qp.solution import AIM, Solution, conclude, unstacked
 from jaxsmo.solvers.crawl import BLOCK_STEPS
 from jaxsmo.solvers.lanes import Block, Lanes, are_alike, padded_size
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.solvers.track import AIM
 
-WHOLE_SIZES = (64, 128, 256, 384, 512, 768, 1024, 1280, 1536)
+WHOLE_SIZES = (128, 256, 384, 512, 768, 1024, 1280, 1536)
 # Problems over the same rows that repay computing all of their values.
 _SHARERS = 3
 
@@ -67,7 +66,7 @@ def solve_whole(
         batch, end = lanes.solve([Block(p, None, AIM * settings.tol, 0.0, most) for p in some])
         beta, errors, steps = end[:3]
         with np.errstate(all="ignore"):  # an unbounded problem ends with infinities
-            floor = rounding.gap_rounding(batch, scale[batch.sample], beta)
+            floor = gap_rounding(batch, scale[batch.sample], beta)
             ends = conclude(batch, beta, errors, tol=settings.tol, rounding=floor, steps=steps)
         solutions += unstacked(ends, some)
     if lanes is not None:

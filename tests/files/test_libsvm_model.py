@@ -95,7 +95,7 @@ def libsvm_train(y, rows, options, path):
 def test_we_predict_with_libsvms_models(options, y, kind, tmp_path):
     path = libsvm_train(y, rows_of(X), options, tmp_path / "theirs")
     model = jaxsmo.load(path)
-    assert isinstance(model, kind)
+    assert type(model) is kind
     assert_agree(model, path, TEST, rows_of(TEST))
     jaxsmo.save(model, tmp_path / "ours")
     again = pickle.loads(pickle.dumps(jaxsmo.load(tmp_path / "ours")))

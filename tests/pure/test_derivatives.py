@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxsmo
 from jaxsmo import kernels
-from jaxsmo.pure import derivatives, optimum, products
+from jaxsmo.pure import derivatives, products
 from tests.quick_jit import quick_jit
 
 ROWS, TOL, STEP = 30, 1e-13, 1e-6
@@ -193,7 +193,6 @@ def test_the_paths_for_large_problems_give_the_same_gradient(monkeypatch):
     """Rows on demand, products in tiles, and conjugate gradients."""
     p = with_split(inputs(7), 1)
     expected = differentiated("svr")(p)[1]
-    monkeypatch.setattr(optimum, "STORED_ROWS", 4)
     monkeypatch.setattr(products, "_TILE_VALUES", 5 * ROWS)
     monkeypatch.setattr(derivatives, "DIRECT_SIZES", (4,))
     # One more row, of no weight, makes a shape that is traced afresh and by no other test.

@@ -233,7 +233,6 @@ def test_memory_grows_no_faster_than_the_rows():
         ("fit_svc", {"X": X * 1e300}, "X must hold no NaN"),
         ("fit_svc", {"X": X.astype(str)}, "X must be a dense array"),
         ("fit_svc", {"X": [[1.0], [1.0, 2.0]]}, "X must be a dense array"),
-        ("fit_svc", {"X": np.zeros((1 << 19, 1))}, "X has 524,288 rows; the limit"),
         ("fit_svc", {"y": SIGNS > 0}, r"y must hold only the labels -1 and \+1"),
         ("fit_svc", {"y": SIGNS[1:]}, r"y must have shape \(200,\)"),
         ("fit_svc", {"y": None}, "y must be a dense array"),

@@ -8,13 +8,13 @@ import sys
 
 import jax
 import numpy as np
+from jaxsmo.gram.paged import PagedGram
+from jaxsmo.gram.sharded import ShardedRows
+from jaxsmo.solvers.resident import SplitErrors
 from sklearn.base import clone
 
 from jaxsmo import SVC, SVR, NuSVC, fit_across_hosts
 from jaxsmo.backend import Backend
-from jaxsmo.gram.paged import PagedGram
-from jaxsmo.gram.sharded import ShardedRows
-from jaxsmo.solvers.resident import SplitErrors
 from jaxsmo.solvers.settings import Settings
 from tests.truth import true_gap
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxsmo.gram.paged import PagedGram
 from scipy import sparse
 from sklearn.linear_model import RidgeClassifier
 from sklearn.pipeline import make_pipeline
@@ -15,7 +16,6 @@ from sklearn.preprocessing import StandardScaler
 import jaxsmo
 from jaxsmo import SVC, NuSVR
 from jaxsmo.backend import Backend
-from jaxsmo.gram.paged import PagedGram
 from jaxsmo.gram.remote import DeviceMatrix
 from tests.truth import true_gap
 

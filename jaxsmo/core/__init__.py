@@ -1,0 +1,1 @@
+"""SMO itself, in plain JAX: choose a pair, move it, and repeat."""

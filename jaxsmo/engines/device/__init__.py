@@ -1,0 +1,1 @@
+"""The device engine: the whole decomposition as JAX programs that need nothing from the host."""

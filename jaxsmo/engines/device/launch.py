@@ -1,0 +1,113 @@
+"""The inner loop as one launch of a Pallas kernel, with each working set on one multiprocessor.
+
+It is the loop of `core.inner`. Only the reading and writing of a single element differs, because
+the vectors are spread over the registers of 128 threads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxsmo.core.extrapolation import Position
+from jaxsmo.core.inner import Goal, Matrix, descend
+from jaxsmo.loops import Whole, Window
+from jaxsmo.pairs.update import Row
+from jaxsmo.qp.problem import DualProblem
+
+_THREADS = 128
+# A thread loads at most this many neighbouring elements at once.
+_VECTOR = 4
+
+
+class _Registers(Whole):
+    """The vectors of one `lane`, in registers."""
+
+    def __init__(self, lane: Array, size: int) -> None:
+        self.lane, self._size = lane, size
+        self._layout = plgpu.Layout.WG_STRIDED(
+            (size,), vec_size=np.gcd(_VECTOR, size // _THREADS).item()
+        )
+        self._index = self.index(Window(), np.zeros(size, np.int32))
+        self._constants: list[tuple[Array, Any]] = []
+
+    def load(self, reference: Any) -> Array:
+        whole = [()] if jax.__version_info__ < (0, 11) else []
+        vector: Array = plgpu.load(reference, *whole, layout=self._layout, optimized=False)
+        return vector
+
+    def constant(self, reference: Any) -> Array:
+        """Load the lane's vector from a batch. Its elements can then be read from memory."""
+        vector = self.load(reference.at[self.lane])
+        self._constants.append((vector, reference))
+        return vector
+
+    def index(self, cut: Window, like: Any) -> Array:
+        index = plgpu.broadcasted_iota(jnp.int32, (self._size,), 0, layout=self._layout)
+        return index.astype(f"int{8 * like.dtype.itemsize}")
+
+    def read(self, vector: Array, index: Array) -> Array:
+        for constant, reference in self._constants:
+            if constant is vector:
+                element: Array = reference[self.lane, index]
+                return element
+        # Only one thread holds the element, so a reduction brings it to all.
+        return jnp.where(self._index == index, vector, vector.dtype.type(0)).sum(dtype=vector.dtype)
+
+    def put(self, vector: Array, index: Array, value: Array) -> Array:
+        return jnp.where(self._index == index, value, vector)
+
+    def for_all(self, flag: Array) -> Array:
+        return self._index < jnp.where(flag, np.int32(self._size), np.int32(0))
+
+    def once(self, *scalars: Array) -> Sequence[Array]:
+        return scalars
+
+
+class _Square(Matrix):
+    """Values in the card's memory. `rows` is their (L, q, q) reference and the `_Registers`."""
+
+    def row(self, memo: Any, i: Array) -> Row:
+        K, span = self.rows
+        values = span.load(K.at[span.lane, i])
+        return lambda cut: values if cut.first is None else K[span.lane, i, cut.first]
+
+
+def launch(
+    K: Array, problem: DualProblem, errors: Array, goal: Goal, *, interpret: Any = False
+) -> tuple[Array, Array]:
+    """Solve a batch of working sets, whose size is a multiple of 128; return β and the steps."""
+    (count, size), has_two = errors.shape, problem.groups.shape[1] > 1
+
+    def kernel(K: Any, *references: Any) -> None:
+        diagonal, lower, upper, first, start, errors, numbers, max_steps, beta, steps = references
+        lane = lax.axis_index("lane")
+        span = _Registers(lane, size)
+        groups = [span.constant(first), span.load(first.at[lane]) ^ 1] if has_two else [None]
+        floor, *scaled = (numbers[lane, k] for k in range(numbers.shape[1]))
+        tol, unit, *margin = scaled or (None, None)
+        lower, upper = span.constant(lower), span.constant(upper)
+        own = DualProblem(None, lower, upper, None, groups, None, unit, margin)
+        position = Position(span.load(start.at[lane]), span.load(errors.at[lane]))
+        matrix = _Square((K, span), span.constant(diagonal))
+        end = descend(matrix, own, Goal(tol, floor, max_steps[lane]), position, span)
+        beta[lane, :], steps[lane] = end.beta, end.steps
+
+    call = plgpu.kernel(
+        kernel,
+        out_type=jax.eval_shape(lambda: (problem.start, goal.max_steps)),
+        grid=(count,),
+        grid_names=("lane",),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+        interpret=interpret,
+    )
+    diagonal, first = K.diagonal(axis1=1, axis2=2), problem.groups[:, 0].astype(jnp.int32)
+    vectors = diagonal, problem.lower, problem.upper, first, problem.start, errors
+    scaled = [] if goal.tol is None else [goal.tol, problem.unit, problem.margin]
+    numbers = jnp.column_stack([goal.floor, *scaled]).astype(errors.dtype)
+    ends: tuple[Array, Array] = call(K, *vectors, numbers, goal.max_steps)
+    return ends

@@ -1,0 +1,70 @@
+"""The shapes of the engine's programs, and whether storing the kernel matrix pays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsmo.arrays import bucket, rounded_up
+from jaxsmo.engines.device.products import Tile
+from jaxsmo.engines.device.target import Target
+from jaxsmo.engines.device.values import Values
+from jaxsmo.engines.tuning import Tuning
+from jaxsmo.kernels import Kernel, is_built_in, parts
+
+# About how many columns a problem computes in all, counting each time that a variable moves.
+_USUAL_COLUMNS = 3000
+# In multiply-adds: one column of a termwise kernel, and a user's formula.
+_TERM_WORK, _UNKNOWN_WORK = 3, 200
+# A tile has at least this many rows and columns, however much memory each of them takes.
+_NARROWEST = 8
+
+
+class Layout(NamedTuple):
+    """What is fixed when a program is compiled."""
+
+    target: Target
+    size: int  # of a working set
+    lanes: int  # working sets in a round
+    tile: Tile
+    shrinks: bool
+
+
+def tile_for(tuning: Tuning, length: int, dtype: Any, column_size: int = 0) -> Tile:
+    """Return the tile for products over a problem's `length` rows. See `Values.column_size`."""
+    budget = tuning.tile_values * 4 // np.dtype(dtype).itemsize
+    height = length if column_size else min(tuning.tile_height, length)
+    taken = column_size or height
+    width = min(tuning.tile_width, max(bucket(budget // taken + 1, 1) // 2, _NARROWEST))
+    return Tile(height, width, min(max(budget // (taken * width), 1), tuning.lanes))
+
+
+def lay_out(
+    target: Target, values: Values, length: int, variables: int, *, may_shrink: bool = True
+) -> Layout:
+    """Return the layout for problems of so many `variables` over `length` rows."""
+    tuning = target.tuning
+    if variables <= tuning.whole:
+        size = rounded_up(variables, tuning.grain)
+    else:
+        size = max(size for fewest, size in tuning.working_sets if variables >= fewest)
+    tile = tile_for(tuning, length, values.dtype, values.column_size)
+    lanes = min(max(tuning.tile_values // values.block_size(size), 1), tuning.lanes)
+    return Layout(target, size, lanes, tile, shrinks=may_shrink and length > tile.height)
+
+
+def work_per_value(kernel: Kernel, width: int) -> float:
+    """Return about how many multiply-adds of a matrix product one value costs."""
+    if not is_built_in(kernel):
+        return width + _UNKNOWN_WORK
+    return width * (1 + _TERM_WORK * sum(part.is_termwise for part in parts(kernel)))
+
+
+def is_worth_storing(tuning: Tuning, rows: int, work: float, lengths: list[int]) -> bool:
+    """Whether to compute all values of so many `rows` once, for problems over `lengths` of them."""
+    cost = tuning.value_cost + tuning.column_cost * work
+    # A stored column is read whole, however few of its rows a problem has.
+    saving = sum(
+        min(2 * length, _USUAL_COLUMNS) * (length * cost - rows * tuning.read_cost)
+        for length in lengths
+    )
+    return saving > rows**2 * (cost / 2 + tuning.store_cost)

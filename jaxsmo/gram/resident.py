@@ -1,0 +1,99 @@
+"""Dense rows that go to the devices once, and are centred and cast there as they are read."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, padded
+from jaxsmo.backend import Backend
+from jaxsmo.gram.dense import DenseRows
+from jaxsmo.gram.remote import DeviceMatrix
+
+# A table goes up in so many pieces of one shape, so that a new number of rows compiles nothing.
+_PIECES = 16
+# An operand holds at most this many values, however wide the data.
+_OPERAND_VALUES = 1 << 26
+
+
+def _write_rows(spare: Array, rows: Array, first: Array) -> Array:
+    return lax.dynamic_update_slice(spare, rows.astype(spare.dtype), (first, jnp.int32(0)))
+
+
+def _padded_to(array: Array, *, shape: tuple[int, int]) -> Array:
+    return jnp.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])
+
+
+def _upload_part(X: Matrix, first: int, shape: tuple[int, int], backend: Backend) -> Array:
+    """Return as many rows from the `first` on as `shape` has room for, on one device."""
+    count, height = min(X.shape[0] - first, shape[0]), max(shape[0] // _PIECES, 1)
+    with backend.scope():
+        table = jnp.zeros(shape, float, device=backend.device)
+    for start in range(0, count, height):
+        # The last piece overlaps the one before.
+        start = max(min(start, count - height), 0)
+        rows = X[first + start : first + min(start + height, count)]
+        rows = rows.toarray() if is_sparse(rows) else rows
+        rows = rows if len(rows) == height else padded(rows, height)
+        table = backend.run(_write_rows, table, rows, np.int32(start))
+    return table
+
+
+def upload(X: Matrix, shape: tuple[int, int], backend: Backend, *, by_rows: bool = False) -> Array:
+    """Return X padded with zeros to `shape`: on every device, or split over them `by_rows`."""
+    sharding = backend.sharding(is_split=by_rows)
+    if isinstance(X, DeviceMatrix):
+        table = X.backend.run(_padded_to, X.array, shape=shape)
+        with backend.scope():
+            moved: Array = jax.device_put(table, sharding)
+        return moved
+    height = sharding.shard_shape(shape)[0]
+    parts = [
+        _upload_part(X, by_rows * number * height, (height, shape[1]), backend.only(device))
+        for number, device in enumerate(backend.devices)
+    ]
+    return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+
+def centred_rows(rows: Array, centre: Array, dtype: Any) -> Array:
+    """Subtract the centre at its own precision, and only then cast."""
+    return (rows.astype(centre.dtype) - centre).astype(dtype)
+
+
+def _take(table: Array, centre: Array, index: Array, *, dtype: Any) -> Array:
+    return centred_rows(table[index], centre, dtype)
+
+
+def _squares(table: Array, centre: Array, *, dtype: Any) -> Array:
+    return jnp.square(centred_rows(table, centre, dtype)).sum(1)
+
+
+class ResidentRows(DenseRows):
+    """The rows of X on an accelerator, in a `table` from `upload`."""
+
+    def __init__(
+        self,
+        X: Matrix,
+        table: Array,
+        centre: Floats | None,
+        dtype: type[np.floating],
+        backend: Backend,
+    ) -> None:
+        super().__init__(X, centre, dtype, backend, width := table.shape[1])
+        self._centre = padded(np.zeros(0) if centre is None else centre, width)
+        self._table, largest = table, 32768
+        while largest > 256 and largest * width > _OPERAND_VALUES:
+            largest //= 2
+        self.row_tiles, self.column_tiles = (largest // 4, largest), (largest // 32, largest // 8)
+
+    def keep(self) -> Floats:
+        squares = self.backend.run(_squares, self._table, self._centre, dtype=self.dtype)
+        return np.asarray(squares, float)[: self.count]
+
+    def take(self, index: Indices, size: int, used: int | None = None) -> AnyArray:
+        index = padded(index, size, np.int32)
+        return self.backend.run(_take, self._table, self._centre, index, dtype=self.dtype)
+
+    take_columns = take

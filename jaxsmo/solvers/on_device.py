@@ -1,0 +1,118 @@
+"""Solves a batch on the device engine, with the limits and listeners of the `Settings`."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxsmo.arrays import capacity, is_sparse
+from jaxsmo.engines.device.stretches import Run, row_count
+from jaxsmo.engines.device.supply import can_supply, supply
+from jaxsmo.engines.device.target import target_for
+from jaxsmo.engines.tuning import CPU
+from jaxsmo.gram.sources import Source
+from jaxsmo.gram.sparse import sparse_cost
+from jaxsmo.qp.problem import DualProblem, in_float64
+from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.solvers.crawl import PROBLEM_STEPS
+from jaxsmo.solvers.settings import Settings, ignore_progress
+
+# Padded variables in one run. Each takes about 200 bytes of the device's memory.
+_RUN_VARIABLES = 1 << 22
+# A stretch lasts about this long, so that Ctrl-C and `max_time` act promptly. No result depends
+# on where stretches end.
+_STRETCH_SECONDS, _FIRST_ROUNDS = 0.25, 4
+# Nanoseconds of kernel values on a CPU, below which a fit is over before an accelerator's launches
+# and its slower steps are. A problem is taken to have at most so many support vectors.
+_WORTH_ACCELERATOR, _USUAL_VECTORS = 2e7, 1500
+# A small problem may take the steps of one of this size before it counts as crawling.
+_SMALLEST = 256
+
+
+def suits(source: Source, settings: Settings) -> bool:
+    """Whether the engine is asked for, or is the default here, and can get the kernel's values."""
+    backend = source.backend
+    is_default = backend.platform == "gpu" or (backend.is_cpu and backend.is_split)
+    is_wanted = settings.solver == "device" or (settings.solver == "auto" and is_default)
+    return is_wanted and can_supply(source, settings.cache_bytes)
+
+
+def repays_accelerator(X: Any, sizes: list[int]) -> bool:
+    """Whether problems of so many variables over these host rows are too much work for a CPU."""
+    shape = getattr(X, "shape", (0, 0))
+    cost = sparse_cost(X) if is_sparse(X) else CPU.value_cost + CPU.column_cost * np.prod(shape[1:])
+    return bool(cost * sum(size * min(size, _USUAL_VECTORS) for size in sizes) > _WORTH_ACCELERATOR)
+
+
+def _runs(problems: dict[int, DualProblem], lengths: dict[int, int]) -> Iterator[list[int]]:
+    """Group the problems by their formulation, longest first, in runs that fit the memory."""
+    kinds = defaultdict(list)
+    for number in sorted(problems, key=lambda number: -lengths[number]):
+        problem = problems[number]
+        kinds[len(problem.groups), len(problem.sample) // lengths[number]].append(number)
+    for (_, copies), numbers in kinds.items():
+        while numbers:
+            count = max(_RUN_VARIABLES // (copies * capacity(lengths[numbers[0]])), 1)
+            yield numbers[:count]
+            numbers = numbers[count:]
+
+
+def _drive(run: Run, numbers: list[int], settings: Settings) -> None:
+    """Start stretches until every problem of the run has ended."""
+    rounds, reported = _FIRST_ROUNDS, 0
+    while True:
+        if settings.limit_reached(0):
+            run.stop()
+        began = time.monotonic()
+        status, gap = run.advance(rounds)
+        pace = _STRETCH_SECONDS / max(time.monotonic() - began, 1e-6)
+        rounds = int(np.clip(rounds * min(pace, 8), 1, 1024))
+        if settings.note is not ignore_progress:
+            for number, beta in zip(numbers, run.points(), strict=True):
+                settings.note(number, beta)
+        converged = int(np.count_nonzero(status == Status.CONVERGED))
+        settings.report(converged - reported, float(gap.max()))
+        if not (status == Status.RUNNING).any():
+            return
+        reported = converged
+
+
+def _outcome(problem: DualProblem, end: Solution, settings: Settings) -> Solution | None:
+    """Return a final solution, or a `RUNNING` one for the block driver and its remedies."""
+    if end.status == Status.NONFINITE:
+        return None
+    if end.beta.dtype != np.float64:  # the device could not verify it
+        return end._replace(beta=in_float64(problem, end.beta), status=Status.RUNNING)
+    if end.status == Status.CONVERGED:
+        return end
+    return end._replace(status=settings.limit_reached(int(end.steps)))
+
+
+def solve(
+    source: Source, problems: dict[int, DualProblem], settings: Settings
+) -> dict[int, Solution]:
+    """Return the problems' solutions. One that overflowed is left out."""
+    backend, lengths = source.backend, {number: row_count(p) for number, p in problems.items()}
+    target = target_for(backend.platform, backend.device.device_kind)
+    values = supply(source, target.tuning, list(lengths.values()), settings.cache_bytes)
+    solutions = {}
+    for numbers in _runs(problems, lengths):
+        own = [problems[number] for number in numbers]
+        crawl = (PROBLEM_STEPS * max(len(problem.sample), _SMALLEST) for problem in own)
+        run = Run(
+            backend,
+            target,
+            values,
+            own,
+            scale=source.rounding_scale,
+            tol=settings.tol,
+            max_steps=[int(min(steps + 1, settings.max_steps, 2**30)) for steps in crawl],
+            may_shrink=settings.shrinking,
+        )
+        _drive(run, numbers, settings)
+        for number, problem, end in zip(numbers, own, run.solutions(), strict=True):
+            if (outcome := _outcome(problem, end, settings)) is not None:
+                solutions[number] = outcome
+    return solutions
