@@ -112,10 +112,14 @@ def _cast(array: AnyArray, dtype: Any) -> AnyArray:
         return array.astype(dtype)
 
 
-def check_finite(name: str, array: AnyArray, dtype: Any) -> None:
-    """Raise if a concrete array has a value that is not finite in `dtype`."""
-    if not is_traced(array) and not np.isfinite(_cast(np.asarray(array), dtype)).all():
-        raise ValueError(f"{name} must hold no NaN or infinity.")
+def check_rows(X: AnyArray, dtype: Any) -> None:
+    """Raise if concrete rows to be scored, or their squared norms, are not finite in `dtype`."""
+    if is_traced(X):
+        return
+    rows = _cast(np.asarray(X), dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if not np.isfinite(np.einsum("...d,...d->...", rows, rows)).all():
+            raise ValueError("X must hold no NaN or infinity, nor a value too large to square.")
 
 
 def _working_dtype(X: AnyArray) -> Any:

@@ -4,15 +4,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxsmo.arrays import is_sparse
 from jaxsmo.backend import require_xla
 from jaxsmo.engines.device.values import weighted
+from jaxsmo.gram.sources import precomputed
 from jaxsmo.jax_settings import standard_settings
-from jaxsmo.kernels import Kernel, Linear
+from jaxsmo.kernels import Function, Kernel, Linear
+from jaxsmo.models.expansion import Expansion
 from jaxsmo.pure import products
-from jaxsmo.pure.arguments import as_array, check_finite
+from jaxsmo.pure.arguments import as_array, check_rows
+from jaxsmo.pure.compiled import compiled
+from jaxsmo.pure.kernels import Precomputed
 from jaxsmo.qp.solution import Status
+
+# Support vectors and their weights are made dense for a `Fit`, up to so many values each.
+_MOST_VALUES = 1 << 27
 
 
 class Fit(NamedTuple):
@@ -56,10 +65,10 @@ class Fit(NamedTuple):
         X, batch, width = as_array("X", X), self.X.shape[:-2], self.X.shape[-1]
         if X.ndim < 2 or X.shape[-1] != width or X.shape[:-2] not in ((), batch):
             raise ValueError(f"X must have shape (rows, {width}), as in the fit; got {X.shape}.")
-        check_finite("X", X, self.X.dtype)
         require_xla("Scoring a Fit")
         with standard_settings():
-            scores: Array = _scores(self, X)
+            check_rows(X, self.X.dtype)
+            scores: Array = compiled(_scores, self.kernel)(self, X)
         return scores
 
 
@@ -70,10 +79,54 @@ def _coef(fit: Fit) -> Array:
     return weighted((fit.X - fit.centre).T, fit.coefficients)
 
 
-@jax.jit
 def _scores(fit: Fit, X: Array) -> Array:
     if fit.X.ndim > 2:
         return jnp.asarray(jax.vmap(_scores, (0, 0 if X.ndim > 2 else None))(fit, X))
     rows = (X - fit.centre).astype(fit.X.dtype)
     scores = products.times(fit.kernel, rows, fit.X - fit.centre, fit.coefficients)
     return scores + fit.centred_intercept
+
+
+def _rows_and_weights(expansion: Expansion, columns: int) -> tuple[Kernel, Any, Any]:
+    """Return a model's kernel as JAX can trace it, its dense vectors, and their (n, p) weights."""
+    kernel, vectors, weights = expansion.kernel, expansion.vectors, expansion.weights
+    if max(weights.shape[0], columns) * weights.shape[1] > _MOST_VALUES:
+        raise ValueError(f"The model is too large for a Fit, which holds {_MOST_VALUES:,} values.")
+    if kernel is precomputed:
+        by_column = np.zeros((columns, weights.shape[0]))
+        by_column[vectors] = weights.toarray().T
+        return Precomputed(), np.zeros((0, columns)), by_column
+    rows = as_array("For a Fit, X", vectors.toarray() if is_sparse(vectors) else vectors)
+    return kernel if isinstance(kernel, Kernel) else Function(kernel), rows, weights.toarray().T
+
+
+def from_expansion(
+    expansion: Expansion, columns: int, *, objective: Any, steps: Any, gap: float, converged: bool
+) -> Fit:
+    """Return a fitted estimator's scores of rows with so many `columns`, in JAX's widest float."""
+    require_xla("A Fit")
+    kernel, rows, weights = _rows_and_weights(expansion, columns)
+    dtype, intercept = jax.dtypes.canonicalize_dtype(np.float64), expansion.intercept
+    with standard_settings():
+        kernel, X = kernel.astype(dtype), jnp.asarray(rows, dtype)
+        centre = products.find_centre(kernel, X, is_balanced=expansion.is_balanced)
+        centred = intercept
+        if isinstance(kernel, Linear):
+            centred = intercept + (rows - np.asarray(centre)).T.dot(weights).T @ np.asarray(centre)
+
+        def by_output(array: Any, kind: Any = dtype) -> Array:
+            array = np.broadcast_to(array, (*np.shape(array)[:-1], len(intercept)))
+            return jnp.asarray(array[..., 0] if len(intercept) == 1 else array, kind)
+
+        return Fit(
+            coefficients=by_output(weights),
+            intercept=by_output(intercept),
+            objective=by_output(objective),
+            steps=by_output(steps, np.int32),
+            gap=jnp.asarray(gap, dtype),
+            status=jnp.int32(Status.CONVERGED if converged else Status.STALLED),
+            kernel=kernel,
+            X=X,
+            centre=centre,
+            centred_intercept=by_output(centred),
+        )

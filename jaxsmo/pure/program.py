@@ -1,6 +1,5 @@
 """The traced course of a pure fit: pose the problem, solve it, attach its derivatives."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsmo.backend import require_xla
-from jaxsmo.compiler import cpu_options
 from jaxsmo.engines.device.target import Target, traced_target
 from jaxsmo.engines.tuning import CPU
 from jaxsmo.jax_settings import standard_settings
@@ -18,6 +16,7 @@ from jaxsmo.loops import each
 from jaxsmo.pure import derivatives, optimum, products, starts
 from jaxsmo.pure.arguments import Arguments, Rule, are_valid, is_traced, prepare
 from jaxsmo.pure.check import Data
+from jaxsmo.pure.compiled import compiled
 from jaxsmo.pure.fitted import Fit
 from jaxsmo.pure.kernels import Precomputed, without_closures
 from jaxsmo.qp.problem import DualProblem
@@ -113,12 +112,6 @@ def _fit(model: Model, target: Target, arguments: Arguments) -> Fit:
     )
 
 
-@functools.cache
-def _compiled(has_options: bool) -> Callable[[Model, Target, Arguments], Fit]:
-    options = cpu_options() if has_options else None
-    return jax.jit(_fit, static_argnums=(0, 1), compiler_options=options)
-
-
 def run(model: Model, X: Any, kernel: Any, start: Any, **given: Any) -> Fit:
     """Check the arguments and fit, by a program that is compiled once for each shape."""
     require_xla()
@@ -132,4 +125,8 @@ def run(model: Model, X: Any, kernel: Any, start: Any, **given: Any) -> Fit:
         kernel = arguments["kernel"]
         is_own = kernel is None or isinstance(kernel, Precomputed) or is_built_in(kernel)
         is_outermost = is_own and not is_traced([arguments, jnp.zeros(())])
-        return _compiled(is_outermost and target.tuning == CPU)(model, target, arguments)
+        program = compiled(
+            _fit, kernel, static=2, has_options=is_outermost and target.tuning == CPU
+        )
+        fit: Fit = program(model, target, arguments)
+    return fit
