@@ -109,5 +109,10 @@ def launch(
     vectors = diagonal, problem.lower, problem.upper, first, problem.start, errors
     scaled = [] if goal.tol is None else [goal.tol, problem.unit, problem.margin]
     numbers = jnp.column_stack([goal.floor, *scaled]).astype(errors.dtype)
-    ends: tuple[Array, Array] = call(K, *vectors, numbers, goal.max_steps)
+    # Traced outside its operands' mesh, the kernel would reshard constants, which Mosaic cannot do.
+    operands, mesh = (K, *vectors, numbers, goal.max_steps), jax.sharding.get_abstract_mesh()
+    for operand in operands:
+        mesh = jax.typeof(operand).sharding.mesh if mesh.empty else mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        ends: tuple[Array, Array] = call(*operands)
     return ends

@@ -1,0 +1,40 @@
+"""Makes the library take the CPU for a card, so that its host code is what a GPU would get."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from experiments.gpu_model import cards
+from jaxsmo.backend import Backend
+from jaxsmo.engines.device import target
+
+# Takes a backend, a function, its arguments and its static keywords, and returns its result.
+Runner = Callable[[Backend, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+run_here = Backend.run
+
+
+@contextmanager
+def pretending(runner: Runner, *, has_kernel: bool = True) -> Iterator[None]:
+    """Answer `device="gpu"` with the CPU's devices, and hand the programs for them to `runner`."""
+    named, memory = Backend.named, Backend.memory
+
+    def find(platform: str | None = None, count: int = 1, holder: Any = None) -> Backend:
+        return Backend(named("cpu", count).devices, platform or "cpu")
+
+    def run(
+        backend: Backend, function: Any, *arguments: Any, one_core: bool = False, **static: Any
+    ) -> Any:
+        if backend.is_cpu:
+            return run_here(backend, function, *arguments, one_core=one_core, **static)
+        return runner(backend, function, arguments, static)
+
+    def pool(backend: Backend) -> int:
+        return memory(backend) if backend.is_cpu else cards.POOL_BYTES
+
+    with (
+        mock.patch.multiple(Backend, named=staticmethod(find), run=run, memory=pool),
+        mock.patch.object(target, "_runs_kernel", lambda device: has_kernel),
+    ):
+        yield
