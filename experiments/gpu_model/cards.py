@@ -13,6 +13,8 @@ from jaxsmo.backend import AXIS, COPIED
 MULTIPROCESSORS = 132
 # JAX takes three quarters of a card's 80 GB as its pool.
 POOL_BYTES = 60 * 10**9
+# CUB's radix sort cannot be compiled without a card, so large sorts keep XLA's sorting network.
+OPTIONS: dict[str, Any] = {"xla_gpu_enable_cub_radix_sort": False}
 
 # Every card gets an H100's sizes. Its capability alone decides which code is legal.
 _DESCRIPTION = """

@@ -118,12 +118,13 @@ def _kernel(body: list[Instruction], root: Instruction) -> Cost:
 
 
 def _library(call: Instruction) -> Cost:
-    """Return the cost of a routine of cuBLAS, cuSOLVER or CUB, or of our kernel's launch."""
+    """Return the cost of a routine of cuBLAS or cuSOLVER, or of our kernel's launch."""
     target = call.target.lower()
     if KERNEL in target:  # its reading and arithmetic are in the price of a step
         return Cost(launches=1)
     inputs, first = [own.shape for own in call.operands], call.shape
-    results = call.shapes[:-1] if "cub" in target and len(call.shapes) > 1 else call.shapes
+    # The last result of a cuBLAS routine is its workspace.
+    results = call.shapes[:1] if "cublas" in target else call.shapes
     cost = Cost(launches=1, memory_bytes=sum(shape.nbytes for shape in inputs + results))
     if "gemm" in target or "matmul" in target:
         axes = re.findall(r"\d+", call.find(r'"lhs_contracting_dimensions":\[([^]]*)'))
@@ -135,9 +136,6 @@ def _library(call: Instruction) -> Cost:
         cost["standard_factors"] = math.prod(first.lengths[:-2]) * max(ratio, ratio**3)
     elif "triangular" in target:
         cost["product_flops"] = first.size * inputs[0].lengths[-1]
-    elif "sort" in target:
-        # A radix sort makes a histogram, and then a pass for each byte of the keys.
-        cost.add(Cost(**cost), inputs[0].itemsize)
     elif inputs and "topk" not in target:
         raise NotImplementedError(f"There is no price for the routine {call.target}.")
     return cost

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from experiments.gpu_model import cards, hlo
@@ -25,6 +26,13 @@ class Place(NamedTuple):
     program: str
     loops: tuple[str, ...] = ()  # from the outermost
     operation: str = ""
+
+
+def signature(function: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
+    """Return a key that is the same for the calls that share a compiled program."""
+    leaves, tree = jax.tree.flatten(arguments)
+    shapes = [(np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves]
+    return function, tree, tuple(shapes), tuple(static.items())
 
 
 def longest_chain(steps: list[int]) -> int:
@@ -108,7 +116,7 @@ def _compiled(name: str, traced: Any) -> tuple[Structure, list[str]]:
     program = jax.jit(jaxpr_as_fun(sites.program), donate_argnums=donated)
     lowered = program.lower(*cards.placed(shapes, cards.mesh_of(cards.H100)))
     with tempfile.TemporaryDirectory() as folder:
-        text = lowered.compile({"xla_dump_to": folder}).as_text() or ""
+        text = lowered.compile(cards.OPTIONS | {"xla_dump_to": folder}).as_text() or ""
         thunks = "".join(path.read_text() for path in Path(folder).glob("*thunk_sequence.txt"))
     return Structure(name, text, thunks, sites.places), sites.places
 

@@ -16,18 +16,12 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from experiments.gpu_model.costs import Cost
 from experiments.gpu_model.pretence import pretending, run_here
-from experiments.gpu_model.program import Place, Program
+from experiments.gpu_model.program import Place, Program, signature
 from jaxsmo.backend import Backend
 from jaxsmo.compiler import jitted
 
 _PROGRAMS: dict[Hashable, Program] = {}
 _LINK = Place("the link")
-
-
-def _key(function: Any, arguments: tuple[Any, ...], static: dict[str, Any]) -> Any:
-    leaves, tree = jax.tree.flatten(arguments)
-    shapes = [(np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves]
-    return function, tree, tuple(shapes), tuple(static.items())
 
 
 def _host_bytes(tree: Any) -> int:
@@ -76,7 +70,7 @@ class Recording:
             yield
 
     def _record(self, backend: Backend, function: Any, arguments: Any, static: Any) -> Any:
-        key = _key(function, arguments, static)
+        key = signature(function, arguments, static)
         with self._lock, backend.scope():
             if key not in _PROGRAMS:
                 program = jitted(function, False, False, **static)
@@ -142,7 +136,7 @@ class Recording:
         tape = {key: deque(results) for key, results in self._tape.items()}
 
         def play(backend: Backend, function: Any, arguments: Any, static: Any) -> Any:
-            tree, cells, seconds = tape[_key(function, arguments, static)].popleft()
+            tree, cells, seconds = tape[signature(function, arguments, static)].popleft()
             # An empty program leaves the cost of dispatching one with these arguments.
             run_here(backend, _nothing, *arguments, results=len(cells))
             self._seconds += seconds
