@@ -62,7 +62,7 @@ class Structure:
         self._costs: dict[hlo.Instruction, Cost] = {}
 
     def _site(self, instruction: hlo.Instruction) -> int:
-        found = re.search(rf"{TAG}(\d+)/(while|cond)$", instruction.origin)
+        found = re.search(rf"{TAG}(\d+)\)*/(while|cond)$", instruction.origin)
         if not found:
             raise NotImplementedError(f"The trips of {instruction.origin} are not known.")
         return int(found[1])
