@@ -26,21 +26,21 @@ class Tuning(NamedTuple):
 # Timed on the benchmark's `functions` group, on two cores. A step costs in proportion to the
 # working set, and tiles must stay in the second-level cache.
 CPU = Tuning(
-    whole=1024,
+    whole=1536,
     grain=32,
-    working_sets=((0, 256), (4097, 512), (20_000, 1024)),
+    working_sets=((0, 512), (20_000, 1024)),
     lanes=1,
-    block_progress=0.2,
+    block_progress=0.15,
     newton_iterations=0,
     tile_height=1024,
-    tile_width=256,
+    tile_width=128,
     tile_values=1 << 18,
     stored_rows=8192,
     stored_tile=512,
     value_cost=0.3,
     column_cost=0.005,
     read_cost=0.3,
-    store_cost=1.0,
+    store_cost=2.5,
 )
 
 # Set by the estimates of `experiments.gpu_model` for an H100, and never yet timed on a card. The

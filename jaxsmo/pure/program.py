@@ -76,7 +76,10 @@ def _solve(target: Target, data: Data, posed: Posed, tol: Array, max_steps: Arra
         errors = products.with_derivative_of(end.errors, errors)
         solution = conclude(problem, beta, errors, tol=tol, rounding=end.rounding, steps=end.steps)
         objective = products.with_derivative_of(solution.objective, objective)
-        return solution._replace(objective=objective, status=end.status)
+        # A gap within `tol` that rounding puts in doubt is reported with that doubt.
+        doubt = jnp.where((end.status != Status.CONVERGED) & (solution.gap <= tol), end.rounding, 0)
+        gap = solution.gap + doubt / solution.scale
+        return solution._replace(objective=objective, gap=gap, status=end.status)
 
     return each(judged)(*posed, ends)
 

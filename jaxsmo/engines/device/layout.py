@@ -11,8 +11,9 @@ from jaxsmo.engines.device.values import Values
 from jaxsmo.engines.tuning import Tuning
 from jaxsmo.kernels import Kernel, is_built_in, parts
 
-# About how many columns a problem computes in all, counting each time that a variable moves.
-_USUAL_COLUMNS = 3000
+# About how many columns a problem computes in all, for each of its rows and at most. A variable
+# counts each time that it moves.
+_COLUMNS_PER_ROW, _USUAL_COLUMNS = 4, 10_000
 # In multiply-adds: one column of a termwise kernel, and a user's formula.
 _TERM_WORK, _UNKNOWN_WORK = 3, 200
 # A tile has at least this many rows and columns, however much memory each of them takes.
@@ -64,7 +65,7 @@ def is_worth_storing(tuning: Tuning, rows: int, work: float, lengths: list[int])
     cost = tuning.value_cost + tuning.column_cost * work
     # A stored column is read whole, however few of its rows a problem has.
     saving = sum(
-        min(2 * length, _USUAL_COLUMNS) * (length * cost - rows * tuning.read_cost)
+        min(_COLUMNS_PER_ROW * length, _USUAL_COLUMNS) * (length * cost - rows * tuning.read_cost)
         for length in lengths
     )
     return saving > rows**2 * (cost / 2 + tuning.store_cost)

@@ -15,7 +15,7 @@ from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 
 # The lengths that are tried along the direction. With zero among them, nothing can be lost.
-_LENGTHS = np.r_[0.0, 0.5 ** np.arange(7)]
+_LENGTHS = (0.0, *(0.5**power for power in range(7)))
 
 
 def _direction(K: Array, free: Array, errors: Array, iterations: int) -> Array:

@@ -20,7 +20,7 @@ _VARIED_BELOW = 0.5
 # Satisfied variables that stay active for each one that is free or violating, and at least.
 _WATCHED_PER_LIVE, _WATCHED = 2.0, 512
 # The distances from the offset at which shrinking may cut, as multiples of the gap.
-_CUTS = 2.0 ** np.arange(-7, 5)
+_CUTS = tuple(2.0**power for power in range(-7, 5))
 
 
 class Summary(NamedTuple):
@@ -71,7 +71,7 @@ def shrink(standing: Standing, ends: Extremes) -> Array:
     violation = standing.violation
     live = (violation >= 0).sum()
     wanted = live + jnp.maximum(_WATCHED_PER_LIVE * live, _WATCHED)
-    cuts = (-ends.gap * _CUTS).astype(violation.dtype)
+    cuts = -ends.gap.astype(violation.dtype) * jnp.array(_CUTS, violation.dtype)
     is_enough = (violation >= cuts[:, None]).sum(1) >= wanted
     # Every group keeps its extremes, so that the gap stays what it is.
     extreme = jnp.minimum(ends.high, -ends.low).min().astype(violation.dtype)
