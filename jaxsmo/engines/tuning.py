@@ -11,6 +11,7 @@ class Tuning(NamedTuple):
     working_sets: tuple[tuple[int, int], ...]  # from so many variables on, this size
     lanes: int  # working sets that are solved side by side
     block_progress: float  # a working set is solved to this share of the gap
+    block_steps: int  # or for this many steps, if it is not the whole problem
     newton_iterations: int  # of conjugate gradients on the free variables; none if zero
     tile_height: int  # rows
     tile_width: int  # columns
@@ -31,6 +32,7 @@ CPU = Tuning(
     working_sets=((0, 512), (20_000, 1024)),
     lanes=1,
     block_progress=0.15,
+    block_steps=20_000,
     newton_iterations=0,
     tile_height=1024,
     tile_width=128,
@@ -51,9 +53,10 @@ ACCELERATOR = Tuning(
     working_sets=((0, 1024),),
     lanes=128,
     block_progress=0.3,
+    block_steps=384,
     newton_iterations=32,
     tile_height=65536,
-    tile_width=1024,
+    tile_width=512,
     tile_values=1 << 28,
     stored_rows=32768,
     stored_tile=4096,

@@ -35,8 +35,8 @@ from jaxsmo.loops import each, when
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import AIM, Status
 
-# Steps for each place of a working set after which a new one is chosen anyway.
-_BLOCK_STEPS = 20
+# Steps for each variable in a round of a problem that is one working set, so that rounds stay short.
+_WHOLE_STEPS = 20
 # A Newton step repays its launches once free variables fill this share of a working set.
 _WORTH_NEWTON = 0.25
 
@@ -63,7 +63,8 @@ def _working_set(
     is_whole = ((size >= count) | (places[-1] == count)) & ~problem.margin.any()
     stage = jnp.where(is_whole, 0, layout.target.tuning.block_progress * state.summary.ends.gap)
     floor = jnp.maximum(AIM * state.slack * enough_gap(batch, state), stage)
-    allowed = jnp.minimum(_BLOCK_STEPS * size, batch.max_steps - state.steps)
+    most = _WHOLE_STEPS * size if size >= count else layout.target.tuning.block_steps
+    allowed = jnp.minimum(most, batch.max_steps - state.steps)
     goal = Goal(None, floor.astype(values.dtype), allowed * state.is_descending)
     part = problem._replace(start=state.beta).through(partial(picked, places=places))
     K = values.between(part.sample, part.sample)
@@ -81,7 +82,8 @@ def _after_newton(layout: Layout, state: State, blocks: Blocks) -> Blocks:
         has = is_wanted[:, None]
         return jnp.where(has, beta, before[0]), jnp.where(has, errors, before[1])
 
-    beta, errors = when(is_wanted.any(), step, (blocks.problem.start, blocks.errors))
+    before = blocks.problem.start, blocks.errors
+    beta, errors = lax.cond(is_wanted.any(), step, lambda same: same, before)
     return blocks._replace(problem=blocks.problem._replace(start=beta), errors=errors)
 
 

@@ -28,19 +28,20 @@ def _direction(K: Array, free: Array, errors: Array, iterations: int) -> Array:
     # With the constraints inside the matrix, an iteration is only a few launches.
     matrix = jax.vmap(balanced)(jax.vmap(balanced)(K).T)
 
-    def iterate(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        point, residual, direction, square = state
-        response = (matrix * direction).sum(1)
-        curvature = (direction * response).sum()
+    # This is Chronopoulos and Gear's form, whose two sums can share a launch. It is spelled out,
+    # because a loop would add launches for its counter.
+    residual = balanced(errors)
+    point = direction = response = jnp.zeros_like(residual)
+    last_square = last_length = jnp.zeros((), residual.dtype)
+    for _ in range(iterations):
+        image = (matrix * residual).sum(1)
+        square, curvature = (residual * residual).sum(), (residual * image).sum()
+        kept = jnp.where(last_length > 0, square / last_square, 0)
+        curvature -= jnp.where(last_length > 0, kept * square / last_length, 0)
         length = jnp.where(curvature > 0, square / curvature, 0)
-        residual -= length * response
-        following = (residual * residual).sum()
-        kept = jnp.where(square > 0, following / square, 0)
-        return point + length * direction, residual, residual + kept * direction, following
-
-    first = balanced(errors)
-    start = jnp.zeros_like(first), first, first, (first * first).sum()
-    point: Array = lax.fori_loop(0, iterations, iterate, start)[0]
+        direction, response = residual + kept * direction, image + kept * response
+        point, residual = point + length * direction, residual - length * response
+        last_square, last_length = square, length
     return point
 
 

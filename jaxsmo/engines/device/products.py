@@ -78,6 +78,9 @@ def product(
         total: Array = lax.fori_loop(jnp.int32(0), tiles, add, (zeros, zeros))[0]
         return total
 
+    if row_places.shape[:2] == (1, 1):  # a loop over one strip would cost a GPU two waits
+        return sum_strip(strips[0] * column_tiles[0], jnp.int32(0), row_places[0, 0])[None]
+
     def take_turn(turn: Array, out: Array) -> Array:
         # Spare places in the last turn repeat its last strip, which writes the same sums again.
         items = turn * side_by_side + jnp.arange(side_by_side, dtype=jnp.int32)
