@@ -20,7 +20,11 @@ def draw(seed):
     r = np.random.default_rng(seed)
     name, (rows, columns) = MODELS[seed % len(MODELS)], SHAPES[r.choice(3, p=[0.4, 0.45, 0.15])]
     X, new = (r.normal(size=(count, columns)) for count in (rows, 100))
-    y = X[:, 0] * X[:, 1] + r.choice([0, 1]) * X[:, 2] + r.choice([0.1, 0.3, 1]) * r.normal(size=rows)
+    y = (
+        X[:, 0] * X[:, 1]
+        + r.choice([0, 1]) * X[:, 2]
+        + r.choice([0.1, 0.3, 1]) * r.normal(size=rows)
+    )
     y = np.where(y > np.median(y), 1.0, -1.0) if name.endswith("svc") else y
     has_C = name not in ("fit_nu_svc", "fit_one_class")
     first = 10 ** r.uniform(-1, 2) if has_C else r.uniform(0.5 if "svc" in name else 0.1, 0.8)

@@ -3,6 +3,14 @@
 from typing import NamedTuple
 
 
+class Pace(NamedTuple):
+    """How much a round does for a working set that is only a part of its problem."""
+
+    progress: float  # it is solved to this share of the gap
+    steps: int  # or for this many steps
+    newton_iterations: int  # of conjugate gradients on its free variables first; none if zero
+
+
 class Tuning(NamedTuple):
     """Counts are of variables or kernel values. Costs are in nanoseconds, for float32."""
 
@@ -10,9 +18,9 @@ class Tuning(NamedTuple):
     grain: int  # a working set is a multiple of this
     working_sets: tuple[tuple[int, int], ...]  # from so many variables on, this size
     lanes: int  # working sets that are solved side by side
-    block_progress: float  # a working set is solved to this share of the gap
-    block_steps: int  # or for this many steps, if it is not the whole problem
-    newton_iterations: int  # of conjugate gradients on the free variables; none if zero
+    pace: Pace
+    few: int  # up to so many problems go at the next pace instead
+    pace_of_few: Pace
     tile_height: int  # rows
     tile_width: int  # columns
     tile_values: int  # in all the strips of one turn of a product's loop
@@ -31,9 +39,9 @@ CPU = Tuning(
     grain=32,
     working_sets=((0, 512), (20_000, 1024)),
     lanes=1,
-    block_progress=0.15,
-    block_steps=20_000,
-    newton_iterations=0,
+    pace=Pace(0.15, 20_000, 0),
+    few=0,
+    pace_of_few=Pace(0.15, 20_000, 0),
     tile_height=1024,
     tile_width=128,
     tile_values=1 << 18,
@@ -52,9 +60,9 @@ ACCELERATOR = Tuning(
     grain=128,
     working_sets=((0, 1024),),
     lanes=128,
-    block_progress=0.3,
-    block_steps=384,
-    newton_iterations=32,
+    pace=Pace(0.15, 512, 0),
+    few=4,
+    pace_of_few=Pace(0.25, 352, 32),
     tile_height=65536,
     tile_width=512,
     tile_values=1 << 28,

@@ -62,7 +62,7 @@ def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, 
 def _solve(target: Target, data: Data, work: Work) -> Point:
     (count, variables), length = work.problem.target.shape, len(data.X)
     values, exact, scale = _values(target.tuning, data, count)
-    layout = lay_out(target, values, length, variables)
+    layout = lay_out(target, values, (count, variables), length)
     check = Checker(data, exact, tile_for(target.tuning, length, values.dtype))
     scale = check.scale if scale is None else jnp.maximum(scale, check.scale)
     by_rows = jnp.arange(length, dtype=jnp.int32), check.diagonal, scale

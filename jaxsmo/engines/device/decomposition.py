@@ -31,14 +31,14 @@ from jaxsmo.engines.device.state import (
     with_rounding_of,
 )
 from jaxsmo.engines.device.values import Values, rows_of
-from jaxsmo.loops import each, when
+from jaxsmo.loops import each
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import AIM, Status
 
-# Steps for each variable in a round of a problem that is one working set, so that rounds stay short.
+# Steps for each variable in a round of a problem that is one working set. Rounds must stay short.
 _WHOLE_STEPS = 20
 # A Newton step repays its launches once free variables fill this share of a working set.
-_WORTH_NEWTON = 0.25
+_WORTH_NEWTON = 0.5
 
 
 class _Solved(NamedTuple):
@@ -61,9 +61,9 @@ def _working_set(
     # Solving a part further would be undone by the next. With nu-SVC the aim moves with the
     # margin, so even the whole problem goes by stages.
     is_whole = ((size >= count) | (places[-1] == count)) & ~problem.margin.any()
-    stage = jnp.where(is_whole, 0, layout.target.tuning.block_progress * state.summary.ends.gap)
+    stage = jnp.where(is_whole, 0, layout.pace.progress * state.summary.ends.gap)
     floor = jnp.maximum(AIM * state.slack * enough_gap(batch, state), stage)
-    most = _WHOLE_STEPS * size if size >= count else layout.target.tuning.block_steps
+    most = _WHOLE_STEPS * size if size >= count else layout.pace.steps
     allowed = jnp.minimum(most, batch.max_steps - state.steps)
     goal = Goal(None, floor.astype(values.dtype), allowed * state.is_descending)
     part = problem._replace(start=state.beta).through(partial(picked, places=places))
@@ -72,7 +72,7 @@ def _working_set(
 
 
 def _after_newton(layout: Layout, state: State, blocks: Blocks) -> Blocks:
-    iterations = layout.target.tuning.newton_iterations
+    iterations = layout.pace.newton_iterations
     if not iterations or layout.size >= state.beta.shape[1]:
         return blocks
     is_wanted = state.is_descending & (state.summary.free_count >= _WORTH_NEWTON * layout.size)

@@ -8,7 +8,7 @@ from jaxsmo.arrays import bucket, rounded_up
 from jaxsmo.engines.device.products import Tile
 from jaxsmo.engines.device.target import Target
 from jaxsmo.engines.device.values import Values
-from jaxsmo.engines.tuning import Tuning
+from jaxsmo.engines.tuning import Pace, Tuning
 from jaxsmo.kernels import Kernel, is_built_in, parts
 
 # About how many columns a problem computes in all, for each of its rows and at most. A variable
@@ -26,6 +26,7 @@ class Layout(NamedTuple):
     target: Target
     size: int  # of a working set
     lanes: int  # working sets in a round
+    pace: Pace
     tile: Tile
     shrinks: bool
 
@@ -40,17 +41,18 @@ def tile_for(tuning: Tuning, length: int, dtype: Any, column_size: int = 0) -> T
 
 
 def lay_out(
-    target: Target, values: Values, length: int, variables: int, *, may_shrink: bool = True
+    target: Target, values: Values, shape: tuple[int, int], length: int, *, may_shrink: bool = True
 ) -> Layout:
-    """Return the layout for problems of so many `variables` over `length` rows."""
-    tuning = target.tuning
+    """Return the layout for a (problems, variables) batch, each over `length` rows."""
+    tuning, (count, variables) = target.tuning, shape
+    pace = tuning.pace_of_few if count <= tuning.few else tuning.pace
     if variables <= tuning.whole:
         size = rounded_up(variables, tuning.grain)
     else:
         size = max(size for fewest, size in tuning.working_sets if variables >= fewest)
     tile = tile_for(tuning, length, values.dtype, values.column_size)
     lanes = min(max(tuning.tile_values // values.block_size(size), 1), tuning.lanes)
-    return Layout(target, size, lanes, tile, shrinks=may_shrink and length > tile.height)
+    return Layout(target, size, lanes, pace, tile, shrinks=may_shrink and length > tile.height)
 
 
 def work_per_value(kernel: Kernel, width: int) -> float:

@@ -6,8 +6,7 @@ an accelerator busy. A few conjugate gradients also stay finite where the matrix
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxsmo.core.extrapolation import Position
 from jaxsmo.engines.device.values import weighted

@@ -105,7 +105,13 @@ class Run:
         self._batch = self._put(
             Batch(problem, rows, scale**2, scale, tol * ones, AIM * tol * ones, limits)
         )
-        layout = lay_out(target, values.fast, length, self._copies * length, may_shrink=may_shrink)
+        layout = lay_out(
+            target,
+            values.fast,
+            (count // devices, self._copies * length),
+            length,
+            may_shrink=may_shrink,
+        )
         mesh = self._sharding.mesh if backend.is_split else None
         self._static: dict[str, Any] = {"layout": layout, "mesh": mesh}
         self._state = backend.run(_begin, values, self._batch, **self._static)

@@ -14,9 +14,10 @@ from jaxsmo.qp.problem import DualProblem
 # The free variables must move to make room for any other, so all are in the working set while
 # they fill at most the first share of it. Past that, the second is kept for those that just moved.
 _ALL_FREE, _MOVED = 0.8, 0.5
-# The worst violators can be so alike that a few steps satisfy them all. If fewer than this share
-# of a working set moved, the next one is a sample of all the violators.
-_VARIED_BELOW = 0.5
+# The worst violators can be so alike that a few steps satisfy them all. The next working set is a
+# sample of all the violators if less than the first share of the last one moved, and the free
+# variables would fill less than the second. With more free ones, the worst are varied enough.
+_FEW_MOVED, _FEW_FREE = 0.5, 0.25
 # Satisfied variables that stay active for each one that is free or violating, and at least.
 _WATCHED_PER_LIVE, _WATCHED = 2.0, 512
 # The distances from the offset at which shrinking may cut, as multiples of the gap.
@@ -106,7 +107,7 @@ def choose(
     # In units of the gap, the scores fit float32, whose largest are the fastest to find.
     gap = jnp.maximum(summary.ends.gap.astype(errors.dtype), np.finfo(errors.dtype).tiny)
     keys = jnp.maximum(scores / gap, -1e30).astype(jnp.float32)
-    is_varied = moved < _VARIED_BELOW * size
+    is_varied = (moved < _FEW_MOVED * size) & (summary.free_count < _FEW_FREE * size)
     keys = jnp.where(is_varied & (scores > 0), _hashed(errors.size, seed), keys)
     keys = jnp.where(scores >= worst, 2 + _hashed(errors.size, seed), keys)
     keys = jnp.where(scores > -jnp.inf, jnp.where(is_kept, jnp.inf, keys), -jnp.inf)
