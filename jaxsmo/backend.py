@@ -231,6 +231,10 @@ class Backend:
         )
 
 
+# The host's memory and cores, which are known even where JAX has no CPU back end.
+HOST = Backend((), "cpu")
+
+
 @functools.cache
 def host_memory() -> int:
     """Return the bytes of host memory that this process may use."""

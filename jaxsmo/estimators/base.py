@@ -1,35 +1,29 @@
-"""The course of a fit and of a prediction, shared by the five estimators."""
+"""The course of a fit, shared by the five estimators."""
 
 import math
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
-from sklearn import get_config
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import check_is_fitted
 
-from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
+from jaxsmo.arrays import Floats, Indices, row_count, select
 from jaxsmo.backend import Backend, host_memory, is_device_set
 from jaxsmo.estimators import inputs
+from jaxsmo.estimators.predictor import Predictor
 from jaxsmo.estimators.progress import progress_bar
-from jaxsmo.forks import is_xla_lost
 from jaxsmo.gram.base import merged, union
 from jaxsmo.gram.hosts import HostsMatrix, HostsSource
-from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix, accelerator_of, on_host
+from jaxsmo.gram.placement import Uploads
+from jaxsmo.gram.remote import DeviceMatrix, accelerator_of
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed, subset
 from jaxsmo.jax_settings import standard_settings
-from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.models import outcome
-from jaxsmo.models.expansion import Expansion, Term
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import batch
@@ -57,13 +51,6 @@ class Task:
     context: Any = None
 
 
-@dataclass
-class Scored:
-    """Stands in for rows whose scores are known. A model that is only posed can predict them."""
-
-    scores: Floats  # (n, p)
-
-
 def refuse_if_too_large(variables: int, problems: int) -> None:
     """Raise before any work if a batch's bookkeeping alone would exhaust the memory."""
     needed = variables * _BYTES_PER_VARIABLE
@@ -74,19 +61,8 @@ def refuse_if_too_large(variables: int, problems: int) -> None:
         )
 
 
-def as_sparse(matrix: Matrix) -> Matrix:
-    """Return CSR of the class that scikit-learn is set to hand out."""
-    is_array = get_config().get("sparse_interface") == "sparray"
-    return (sparse.csr_array if is_array else sparse.csr_matrix)(matrix)
-
-
-class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
+class BaseSVM(Predictor, ABC):
     """A subclass poses its dual problems; this class solves them and keeps the result."""
-
-    # Whether the variables of each problem sum to zero.
-    _is_balanced: ClassVar[bool] = True
-    # Set on a model that takes rows of any width. It returns a model and rows of one width.
-    _match_width: Callable[[Any, Any], tuple[Any, Any]] | None = None
 
     kernel: Any
     tol: float
@@ -98,7 +74,6 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
     selection: Any
     warm_start: bool
     max_time: float | None
-    device: str | None
     n_devices: int
     checkpoint: FilePath | None
     checkpoint_interval: float
@@ -112,9 +87,6 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         tags.input_tags.pairwise = self.kernel == "precomputed"
         tags.input_tags.sparse = self.kernel != "precomputed"
         return tags
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_expansion")
 
     @abstractmethod
     def _pose(self, y: Any, weight: Floats) -> Task:
@@ -138,13 +110,11 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         inputs.check_parameters(self)
-        began, named = (
-            time.monotonic(),
-            Backend.named(self.device, self.n_devices, accelerator_of(X)),
-        )
+        began = time.monotonic()
+        named = Backend.named(self.device, self.n_devices, accelerator_of(X))
         X = inputs.check_rows(self, X, reset=True, stays_on=named)
-        weight = inputs.check_weights(on_host(sample_weight), row_count(X))
-        task = self._pose(on_host(y), weight)
+        weight = inputs.check_weights(sample_weight, row_count(X))
+        task = self._pose(y, weight)
         if self.warm_start and self.__sklearn_is_fitted__():
             self._start_from_last_fit(task, row_count(X))
         kernel = inputs.make_kernel(self, X, weight)
@@ -187,14 +157,9 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             return X.backend
         backend = Backend.named(self.device, self.n_devices)
         is_chosen = self.device or self.n_devices != 1 or is_device_set()
-        if (
-            backend.is_cpu
-            or is_chosen
-            or isinstance(X, RemoteMatrix)
-            or repays_accelerator(X, sizes)
-        ):
+        if backend.is_cpu or is_chosen or isinstance(X, HostsMatrix):
             return backend
-        return Backend.named("cpu")
+        return backend if repays_accelerator(X, sizes) else Backend.named("cpu")
 
     def _settings(self, backend: Backend, began: float | None = None) -> Settings:
         return Settings(
@@ -206,9 +171,11 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
             solver="block" if self.solver == "pairwise" else self.solver,
         )
 
-    def _source(self, kernel: AnyKernel, X: Any, backend: Backend) -> Source:
+    def _source(
+        self, kernel: AnyKernel, X: Any, backend: Backend, uploads: Uploads | None = None
+    ) -> Source:
         kind = HostsSource if isinstance(X, HostsMatrix) else Source
-        source = kind(kernel, X, backend, may_shift=self._is_balanced)
+        source = kind(kernel, X, backend, may_shift=self._is_balanced, uploads=uploads)
         inputs.check_domain(kernel, X)
         inputs.check_symmetry(source)
         return source
@@ -307,58 +274,3 @@ class BaseSVM(BaseEstimator, ABC):  # type: ignore[misc]
         dual_coef = np.zeros((len(task.constants), len(self.support_)))
         dual_coef[outputs, vectors] = weights
         return dual_coef
-
-    def _terms(self, dual_coef: Floats) -> list[Term]:
-        """Read `dual_coef_` as weights of the outputs."""
-        return [Term(np.arange(dual_coef.shape[1]), np.arange(len(dual_coef)), dual_coef.T)]
-
-    def _assemble(
-        self, kernel: AnyKernel, vectors: Any, dual_coef: Floats, intercept: Floats
-    ) -> None:
-        """Make the estimator ready to predict, from a fit's or a file's arrays."""
-        self.dual_coef_, self.intercept_ = dual_coef, intercept
-        self.support_vectors_ = vectors if isinstance(kernel, Kernel) else np.empty((0, 0))
-        if is_sparse(self.support_vectors_):
-            self.dual_coef_, self.support_vectors_ = as_sparse(dual_coef), as_sparse(vectors)
-        terms = self._terms(dual_coef)
-        self._expansion: Expansion = Expansion(kernel, vectors, terms, intercept, self._is_balanced)
-
-    @property
-    def kernel_(self) -> AnyKernel:
-        """The kernel of the fit, with the number that `gamma` came to."""
-        check_is_fitted(self)
-        return self._expansion.kernel
-
-    @property
-    def coef_(self) -> Matrix:
-        """The (p, d) weights of the columns, for the linear kernel."""
-        if not isinstance(self.kernel_, Linear):
-            raise AttributeError("coef_ is only available when using a linear kernel")
-        coef = self._expansion.coef
-        coef = as_sparse(coef) if is_sparse(self.support_vectors_) else coef
-        (coef.data if is_sparse(coef) else coef).flags.writeable = False
-        return coef
-
-    def _scores(
-        self,
-        X: Any,
-        finish: Callable[[Floats], np.ndarray] = np.ascontiguousarray,
-        clearance: Callable[[Floats], Floats] | None = None,
-    ) -> np.ndarray:
-        """Validate X and evaluate the model on it: see `Expansion.apply`."""
-        if isinstance(X, Scored):
-            return finish(X.scores)
-        if not self.__sklearn_is_fitted__():
-            check_is_fitted(self)
-        if self._match_width is not None:
-            wider, X = self._match_width(self, X)
-            if wider is not self:
-                return np.asarray(wider._scores(X, finish, clearance))
-        kernel, holder = self._expansion.kernel, None if is_xla_lost() else accelerator_of(X)
-        stays_on = holder and Backend.available(self.device, holder)
-        with standard_settings() if holder else nullcontext():
-            if holder and is_sparse(self._expansion.vectors):
-                X, stays_on = on_host(X), None
-            X = inputs.check_rows(self, X, reset=False, stays_on=stays_on)
-            inputs.check_domain(kernel, X)
-        return self._expansion.apply(X, self.device, finish, clearance)

@@ -41,7 +41,8 @@ def fit_across_hosts(model: Model, X: Any, y: Any = None, sample_weight: Any = N
 
     Call it in every process after `jax.distributed.initialize`, with the same parameters. Each gets
     the same fitted model; `support_` counts rows in the order of the processes. Bad input in one
-    process raises in all, and a process that dies raises `ConnectionError` in the others.
+    process raises in all. On CPUs, a process that dies raises `ConnectionError` in the others. On
+    accelerators they wait for it, until JAX's heartbeat ends them.
     """
     checked = model.__sklearn_clone__()
     try:

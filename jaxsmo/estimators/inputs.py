@@ -17,7 +17,7 @@ from jaxsmo.arrays import Floats, Matrix, is_sparse, row_squares
 from jaxsmo.estimators.rows import check_rows as check_rows
 from jaxsmo.estimators.rows import has_kernel_object as has_kernel_object
 from jaxsmo.estimators.rows import is_clean
-from jaxsmo.gram.remote import RemoteMatrix, row_moments
+from jaxsmo.gram.remote import RemoteMatrix, on_host, row_moments
 from jaxsmo.gram.sources import AnyKernel, Source, precomputed
 from jaxsmo.pairs.rules import as_rule
 
@@ -125,7 +125,7 @@ def check_weights(sample_weight: Any, count: int, *, may_be_all_zero: bool = Fal
     if isinstance(sample_weight, Real):
         sample_weight = np.full(count, sample_weight)
     weight = check_array(
-        sample_weight,
+        on_host(sample_weight),
         ensure_2d=False,
         dtype=np.float64,
         ensure_min_samples=0,
@@ -252,7 +252,7 @@ def check_targets(model: Any, y: Any, count: int, dtype: Any = None) -> np.ndarr
         raise ValueError(
             f"{type(model).__name__} requires y to be passed, but the target y is None."
         )
-    y = y.toarray() if sparse.issparse(y) else y
+    y = y.toarray() if sparse.issparse(y) else on_host(y)
     try:
         is_plain = type(y) is np.ndarray and y.dtype.kind in "biu" and y.ndim in (1, 2) and y.size
         if not (is_plain and dtype is None) and not is_clean(y, 1):

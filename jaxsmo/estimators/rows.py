@@ -97,13 +97,13 @@ def has_kernel_object(model: Any) -> bool:
     return isinstance(kernel, kernels.Kernel) or not (callable(kernel) or kernel == "precomputed")
 
 
-def _left_on_device(model: Any, X: Any, backend: Backend) -> Any:
+def _left_on_device(model: Any, X: Any, backend: Backend | None) -> Any:
     """Wrap a sound array that is on this accelerator, and bring any other to the host."""
     if accelerator_of(X) is None:
         return X
     X = as_jax(X)
     is_usable = X.ndim == 2 and X.size and has_kernel_object(model) and X.dtype.kind != "c"
-    if is_usable and not backend.is_cpu and X.devices() == {backend.device}:
+    if is_usable and backend and not backend.is_cpu and X.devices() == {backend.device}:
         return DeviceMatrix(X, backend) if backend.run(_is_finite, X) else np.asarray(X)
     return np.asarray(X)
 
@@ -117,13 +117,13 @@ def check_rows(model: Any, X: Any, *, reset: bool, stays_on: Backend | None = No
 
     Rows that are on the accelerator `stays_on` are left there.
     """
-    X = X if stays_on is None else _left_on_device(model, X, stays_on)
-    if isinstance(X, RemoteMatrix):
-        validate_data(model, X, reset=reset, skip_check_array=True)  # the number of columns
-        return X
     kernel = model.kernel
     if callable(kernel) and not isinstance(kernel, kernels.Kernel):
         return _rows_for_callable(model, X, reset=reset)
+    X = _left_on_device(model, X, stays_on)
+    if isinstance(X, RemoteMatrix):
+        validate_data(model, X, reset=reset, skip_check_array=True)  # the number of columns
+        return X
     if sparse.issparse(X) and kernel == "precomputed":
         raise TypeError("Sparse precomputed kernels are not supported: X must be dense.")
     clean = _without_validation(_unnamed(model, X, reset=reset))

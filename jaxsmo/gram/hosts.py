@@ -8,17 +8,20 @@ all take the first one's solution of a block.
 import zlib
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket
+from jaxsmo.backend import Backend
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.kinds import tiled_gram
+from jaxsmo.gram.placement import Placement
 from jaxsmo.gram.remote import RemoteMatrix, row_moments
-from jaxsmo.gram.sources import Source
+from jaxsmo.gram.sources import AnyKernel, Source
 from jaxsmo.gram.square import Square
 from jaxsmo.gram.tiled import Rows, TiledGram
 from jaxsmo.kernels import Kernel
@@ -128,6 +131,10 @@ class HostsSource(Source):
     """A `Source` over a `HostsMatrix`. Only one thread may use it."""
 
     is_local = False
+
+    def __init__(self, kernel: AnyKernel, X: HostsMatrix, backend: Backend, **options: Any) -> None:
+        super().__init__(kernel, X, backend, **options)
+        self._placement = Placement(X.own)
 
     def _convert(self, dtype: type[np.floating]) -> tuple[Rows, Floats]:
         rows = self._rows(self.X.own, dtype)

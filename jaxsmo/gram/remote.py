@@ -11,8 +11,8 @@ from jax import Array
 from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, namespace, padded
 from jaxsmo.backend import Backend
 
-# DLPack's codes for the host's memory, plain or pinned.
-_HOST_MEMORY = (1, 3, 11)
+# JAX's name for the host, and DLPack's codes for its memory, plain or pinned.
+_HOST_PLATFORM, _HOST_MEMORY = "cpu", (1, 3, 11)
 
 
 def row_moments(rows: AnyArray, origin: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -49,16 +49,19 @@ def _read(array: Array, rows: Array) -> Array:
     return array[rows]
 
 
+def _is_off_host(tensor: Any) -> bool:
+    try:
+        return tensor.__dlpack_device__()[0] not in _HOST_MEMORY
+    except (AttributeError, TypeError):  # Arrow has the method, but refuses it for text
+        return False
+
+
 def accelerator_of(array: Any) -> Any:
     """Return the accelerator that holds a JAX array or a DLPack tensor, or else `None`."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray) or not (isinstance(array, Array) or _is_off_host(array)):
         return None
-    if not isinstance(array, Array):
-        if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] in _HOST_MEMORY:
-            return None
-        array = as_jax(array)
-    device = min(array.devices(), key=lambda device: device.id)
-    return None if device.platform == "cpu" else device
+    device = min(as_jax(array).devices(), key=lambda device: device.id)
+    return None if device.platform == _HOST_PLATFORM else device
 
 
 def as_jax(array: Any) -> Array:

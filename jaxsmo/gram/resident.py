@@ -12,32 +12,47 @@ from jaxsmo.backend import Backend
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.remote import DeviceMatrix
 
-# A table goes up in so many pieces of one shape, so that a new number of rows compiles nothing.
-_PIECES = 16
+# A table goes up in pieces of one shape, so that a new size compiles nothing: at most so many, of
+# at least so many values, which repay a call.
+_PIECES, _PIECE_VALUES = 16, 1 << 18
 # An operand holds at most this many values, however wide the data.
 _OPERAND_VALUES = 1 << 26
 
 
-def _write_rows(spare: Array, rows: Array, first: Array) -> Array:
-    return lax.dynamic_update_slice(spare, rows.astype(spare.dtype), (first, jnp.int32(0)))
+def _write_rows(spare: Array, values: Array, first: Array, width: Array) -> Array:
+    """Write rows of `width` columns, which come one after another at the start of `values`."""
+    rows, columns = jnp.ogrid[: len(values) // spare.shape[1], : spare.shape[1]]
+    piece = jnp.where(columns < width, values[rows * width + columns], 0)
+    return lax.dynamic_update_slice(spare, piece, (first, jnp.int32(0)))
+
+
+def _zeros(*, shape: tuple[int, int]) -> Array:
+    return jnp.zeros(shape, float)
 
 
 def _padded_to(array: Array, *, shape: tuple[int, int]) -> Array:
     return jnp.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])
 
 
+def _values_from(X: Matrix, first: int, height: int, size: int) -> Floats:
+    """Return `size` values that begin with so many rows, and are zero past the end of X."""
+    if isinstance(X, np.ndarray) and X.flags.c_contiguous:
+        values = X[first:].ravel()[:size]  # a view, which spares the host a copy
+    else:
+        rows = X[first : first + height]
+        values = (rows.toarray() if is_sparse(rows) else rows).ravel()
+    return values if len(values) == size else padded(values, size)
+
+
 def _upload_part(X: Matrix, first: int, shape: tuple[int, int], backend: Backend) -> Array:
     """Return as many rows from the `first` on as `shape` has room for, on one device."""
-    count, height = min(X.shape[0] - first, shape[0]), max(shape[0] // _PIECES, 1)
-    with backend.scope():
-        table = jnp.zeros(shape, float, device=backend.device)
-    for start in range(0, count, height):
-        # The last piece overlaps the one before.
-        start = max(min(start, count - height), 0)
-        rows = X[first + start : first + min(start + height, count)]
-        rows = rows.toarray() if is_sparse(rows) else rows
-        rows = rows if len(rows) == height else padded(rows, height)
-        table = backend.run(_write_rows, table, rows, np.int32(start))
+    room, width = shape
+    height = -(-room // min(max(room * width // _PIECE_VALUES, 1), _PIECES))
+    table = backend.run(_zeros, shape=shape)
+    for start in range(0, min(X.shape[0] - first, room), height):
+        start = min(start, room - height)  # the last piece may overlap the one before
+        values = _values_from(X, first + start, height, height * width)
+        table = backend.run(_write_rows, table, values, np.int32(start), np.int32(X.shape[1]))
     return table
 
 

@@ -69,7 +69,8 @@ class Segments(NamedTuple):
         """Return the p weighted sums of some rows as dense columns, for (c, p) weights."""
         by_row = jax.ops.segment_sum(weights, index, len(self.squares) + 1)
         terms = self.data[..., None] * by_row[self.owners, None]
-        values = jax.ops.segment_sum(terms, self.features, len(self.no_columns))
+        values = jnp.zeros((len(self.no_columns), weights.shape[1]), terms.dtype)
+        values = values.at[self.features].add(terms)
         return Spread(values, jnp.zeros(weights.shape[1], values.dtype))
 
     def dots(self, columns: Spread) -> Array:

@@ -1,34 +1,26 @@
 """Chooses how to evaluate a kernel on given data: the form of the rows, the centre, the dtype."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxsmo.arrays import (
-    Floats,
-    Indices,
-    Matrix,
-    capacity,
-    is_sparse,
-    rounded_up,
-    row_count,
-    select,
-)
+from jaxsmo.arrays import Floats, Indices, Matrix, is_sparse, row_count, select
 from jaxsmo.backend import Backend
 from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
 from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
 from jaxsmo.gram.centres import centred, find_centre
-from jaxsmo.gram.dense import DenseRows, standard_width
+from jaxsmo.gram.dense import standard_width
 from jaxsmo.gram.host import CalledTiles, HostGram, densified_tiles
 from jaxsmo.gram.kinds import tiled_gram
+from jaxsmo.gram.placement import Placement, Uploads, padded_height
 from jaxsmo.gram.remote import RemoteMatrix
-from jaxsmo.gram.resident import ResidentRows, upload
-from jaxsmo.gram.segments import SegmentRows, Segments
-from jaxsmo.gram.sparse import Densified, SparseRows, in_faster_form, renumbered, sparse_cost
+from jaxsmo.gram.repeats import originals_of
+from jaxsmo.gram.segments import Segments
+from jaxsmo.gram.sparse import Densified, in_faster_form
 from jaxsmo.gram.tiled import Rows, tiles
 from jaxsmo.gram.wide import WideGram
 from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
@@ -36,10 +28,7 @@ from jaxsmo.programs import hold_programs
 
 # A kernel object, or a function of two sets of rows that only the host can run.
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
-Uploaded: TypeAlias = tuple[jax.Array, Floats | None]
 
-# The share of rows that must repeat another before their values are computed only once.
-_WORTH_MERGING = 0.1
 # float32 is tried only while magnitudes are within this factor of one, so it cannot overflow.
 _FLOAT32_RANGE = 1e6
 # A larger hyperparameter could overflow float32 by itself.
@@ -59,14 +48,21 @@ class Source:
     """A kernel on one set of rows: its `exact` float64 matrix and its `fast` one.
 
     With `may_shift`, the linear kernel is centred too. That suits problems whose variables sum to
-    zero, for which only the intercept changes: see `intercept_shift`.
+    zero, for which only the intercept changes: see `intercept_shift`. Sources over the same X may
+    share their `uploads`.
     """
 
     # Whether this process holds every row.
     is_local = True
 
     def __init__(
-        self, kernel: AnyKernel, X: Matrix, backend: Backend, *, may_shift: bool = False
+        self,
+        kernel: AnyKernel,
+        X: Matrix,
+        backend: Backend,
+        *,
+        may_shift: bool = False,
+        uploads: Uploads | None = None,
     ) -> None:
         X = in_faster_form(X) if isinstance(kernel, Kernel) else X
         self.kernel, self.X, self.backend = kernel, X, backend
@@ -77,11 +73,8 @@ class Source:
         is_invariant = isinstance(kernel, Kernel) and kernel.shift_invariant()
         if self.is_tiled and self.count and (is_invariant or (self.is_linear and may_shift)):
             self.centre = find_centre(X)
-        # Lookups by column are cheap only while there are fewer columns than non-zeros.
-        is_vast = self.is_tiled and is_sparse(X) and X.shape[1] > max(X.nnz, 1 << 16)
-        self._vocabulary = np.unique(X.indices) if is_vast else None
         self._kept: dict[tuple[type, bool, bool], tuple[Rows, Floats]] = {}
-        self._uploads: dict[Hashable, Any] = {}
+        self._placement = Placement(X, uploads)
 
     def with_kernel(self, kernel: Kernel) -> "Source":
         """Return the source for other hyperparameters, sharing the converted rows."""
@@ -113,62 +106,22 @@ class Source:
     @property
     def capacity(self) -> int:
         """The number of rows on the devices, with padding."""
-        return int(rounded_up(capacity(self.count), len(self.backend.devices)))
+        return padded_height(self.count, self.backend)
 
-    def _upload(
-        self, X: Matrix, dtype: type[np.floating], backend: Backend, by_rows: bool = False
-    ) -> Uploaded:
-        """Put rows on the devices. Return them, and the centre that is yet to be subtracted."""
-        centre, height = (
-            self.centre_for(dtype),
-            rounded_up(capacity(X.shape[0]), len(backend.devices)),
-        )
-        shape = height, height if self.kernel is precomputed else self.padded_width
-        if not (backend.has_float64 or isinstance(X, RemoteMatrix)):
-            # The cast to float32 must come after the subtraction.
-            return upload(centred(X[:], centre), shape, backend, by_rows=by_rows), None
-        if X is not self.X:
-            return upload(X, shape, backend), centre
-        if (key := (shape, backend, by_rows)) not in self._uploads:
-            self._uploads[key] = upload(X, shape, backend, by_rows=by_rows)
-        return self._uploads[key], centre
-
-    def uploaded(self, dtype: type[np.floating], *, by_rows: bool = False) -> Uploaded:
-        """Return our dense rows on all the devices, where they stay, and the centre for `dtype`."""
-        return self._upload(self.X, dtype, self.backend, by_rows)
-
-    def _sparse(self, X: Matrix, dtype: type[np.floating]) -> Matrix:
-        X = X if is_sparse(X) else type(self.X)(X)
-        return renumbered(centred(X, self.centre_for(dtype)), self._vocabulary)
-
-    def _segments(self, X: Matrix, dtype: type[np.floating], backend: Backend) -> Segments:
-        uploads = self._uploads if X is self.X else {}
-        if (key := (self.centre_for(dtype) is None, backend)) not in uploads:
-            with backend.scope():
-                segments = Segments.of(self._sparse(X, dtype))
-                uploads[key] = jax.device_put(segments, backend.sharding(is_split=False))
-        found: Segments = uploads[key]
-        return found
+    def uploaded(
+        self, dtype: type[np.floating], *, by_rows: bool = False
+    ) -> tuple[jax.Array, Floats | None]:
+        """Return our dense rows on all the devices, and the centre that `dtype` yet needs."""
+        width = self.capacity if self.kernel is precomputed else self.padded_width
+        return self._placement.table(self.X, self.centre_for(dtype), width, self.backend, by_rows)
 
     def segments(self, dtype: type[np.floating]) -> Segments:
-        """Return our sparse rows on all the devices, where they stay, centred for `dtype`."""
-        return self._segments(self.X, dtype, self.backend)
+        """Return our sparse rows on all the devices, centred for `dtype`."""
+        return self._placement.segments(self.X, self.centre_for(dtype), self.backend)
 
     def _rows(self, X: Matrix, dtype: type[np.floating]) -> Rows:
-        backend = self.backend.precise if dtype is np.float64 else self.backend
-        # Rows that are too many for one of several devices stay on the host, and go up as needed.
-        is_resident, backend = (
-            not (backend.is_cpu or backend.is_split),
-            backend.only(backend.device),
-        )
-        if not is_sparse(self.X):
-            if not is_resident:
-                return DenseRows(X, self.centre_for(dtype), dtype, backend, self.padded_width)
-            return ResidentRows(X, *self._upload(X, dtype, backend), dtype, backend)
-        if backend.is_cpu:
-            return SparseRows(self._sparse(X, dtype), dtype, backend)
-        cost = sparse_cost(self.X) * np.dtype(dtype).itemsize / 4
-        return SegmentRows(self._segments(X, dtype, backend), X.shape[0], cost, dtype, backend)
+        centre = self.centre_for(dtype)
+        return self._placement.rows(X, centre, self.padded_width, dtype, self.backend)
 
     def _key(self, dtype: type[np.floating]) -> tuple[type, bool, bool]:
         return dtype, self.centre_for(dtype) is None, self.may_pad
@@ -300,19 +253,7 @@ class Source:
         """For each row, the number of one that equals it, if enough repeat to be worth using."""
         if not (self.is_tiled and isinstance(self.X, np.ndarray | Densified)):
             return None
-        # Equal rows have equal norms, so sorting by those brings most of them together.
-        squares = self.keep(np.float32)[1]
-        order = np.argsort(squares, kind="stable")
-        repeats = 1 + np.flatnonzero(squares[order[1:]] == squares[order[:-1]])
-        if len(repeats) < _WORTH_MERGING * self.count:
-            return None
-        is_first = np.ones(self.count, bool)
-        for part, _ in tiles(len(repeats), (max(_SMALL_TABLE // self.X.shape[1], 1),)):
-            places = repeats[part]
-            is_first[places] = (self.X[order[places]] != self.X[order[places - 1]]).any(1)
-        originals = np.empty(self.count, np.intp)
-        originals[order] = order[is_first][is_first.cumsum() - 1]
-        return originals if is_first.mean() < 1 - _WORTH_MERGING else None
+        return originals_of(self.X, self.keep(np.float32)[1])
 
     @cached_property
     def diagonal(self) -> Floats:

@@ -72,9 +72,9 @@ def _can_batch(estimator: Any, model: BaseSVM) -> bool:
     except (TypeError, ValueError):
         return False  # an ordinary fit will raise it
     is_pairwise = model.solver == "pairwise" or model.selection != "second_order"
-    # In a pipeline such a matrix has other columns for each fold. A time limit is for one fit.
+    # In a pipeline such a matrix has other columns for each fold.
     is_unshared = model.kernel == "precomputed" and estimator is not model
-    return not (is_pairwise or is_unshared or model.max_time)
+    return not (is_pairwise or is_unshared)
 
 
 class Candidate:
@@ -102,7 +102,8 @@ class Candidate:
         if not get_config()["enable_metadata_routing"]:  # under routing, models ask for metadata
             earlier.discard(prefix.removesuffix("__"))
         is_function = callable(model.kernel) and not isinstance(model.kernel, kernels.Kernel)
-        self.table_key = _key(params, earlier), is_function, model.kernel == "precomputed"
+        form = is_function, model.kernel == "precomputed", model.device, model.n_devices
+        self.table_key = _key(params, earlier), form
         self.family_key = _key(params, params.keys() - {prefix + n for n in _PROBLEM_PARAMETERS})
         # A smaller nu is a weaker penalty, as a larger C is.
         name, self.height = ("C", model.C) if hasattr(model, "C") else ("nu", -model.nu)

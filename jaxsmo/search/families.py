@@ -4,13 +4,14 @@ import copy
 import threading
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxsmo.arrays import Floats, Indices
+from jaxsmo.backend import Backend
 from jaxsmo.estimators.base import BaseSVM, Task
 from jaxsmo.estimators.svm import SVC
 from jaxsmo.gram.sources import AnyKernel, Source
@@ -23,6 +24,7 @@ from jaxsmo.search.tables import Table
 from jaxsmo.solvers import crowd, on_device
 from jaxsmo.solvers.ladders import Engine, Ladders, Rung
 from jaxsmo.solvers.settings import Settings
+from jaxsmo.threads import SPARE_THREADS, Pool
 
 # About how many kernel values a solve reads for each variable, unless the problem is smaller.
 _VALUES_PER_VARIABLE = 1500
@@ -126,13 +128,22 @@ class Poser:
         return Job(candidate, number, fold, rows, model, task, self._kernel[1], rung, needs_model)
 
 
-@dataclass
-class Crew:
-    """What the threads that solve a search's batches share."""
+def thread_count(backend: Backend) -> int:
+    """Return how many batches a backend solves at once."""
+    return backend.workers + SPARE_THREADS * (backend.workers > 1)
 
-    threads: int
-    cache_lock: threading.Lock = field(default_factory=threading.Lock)
-    stop: threading.Event = field(default_factory=threading.Event)
+
+class Crew:
+    """The threads that solve a search's batches, and what they share."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.pool = threads, Pool(threads)
+        self.cache_lock, self.stop = threading.Lock(), threading.Event()
+
+    def close(self) -> None:
+        """Stop the work in progress, without waiting for it."""
+        self.stop.set()
+        self.pool.shutdown(wait=False, cancel_futures=True)
 
 
 class Batch:
@@ -143,12 +154,11 @@ class Batch:
 
     def __init__(self, table: Table, jobs: list[Job], source: Source, values: float) -> None:
         self.table, self.jobs, self.source, self.seconds = table, jobs, source, 0.0
-        self._candidate, self._settings = jobs[0].candidate, jobs[0].model._settings(source.backend)
-        self._served = source
-        if not on_device.suits(source, self._settings):  # the engine stores values itself
-            self._served = table.dots.serve(source, values, self._settings.cache_bytes // 2)
-        if self._served is not source:
-            self._settings = replace(self._settings, cache_bytes=self._settings.cache_bytes // 2)
+        self._candidate, self._served = jobs[0].candidate, source
+        settings = jobs[0].model._settings(source.backend)
+        if not on_device.suits(source, settings):  # the engine stores values itself
+            self._served = table.dots.serve(source, values, settings.cache_bytes // 2)
+        self._cache_bytes = settings.cache_bytes // (1 if self._served is source else 2)
         self.is_crowd = crowd.suits(
             self._served,
             [problem for job in jobs for problem in job.rung.problems],
@@ -163,14 +173,15 @@ class Batch:
             if crew.stop.is_set():
                 raise InterruptedError("The search was stopped.")
 
-        source, budget = self._served, self._settings.cache_bytes
+        source, budget = self._served, self._cache_bytes
         # Dear values that overflow a thread's share of the cache get all of it, in turn.
         is_greedy = source.is_dear and 8 * source.count**2 > budget // threads
         budget //= 1 if is_greedy else threads
-        settings = replace(self._settings, report=report, cache_bytes=budget)
         with crew.cache_lock if is_greedy else nullcontext():
             report(0, 0.0)
-            began = time.perf_counter()
+            # A batch that ends within one fit's time limit has met that of each of its fits.
+            began, limits = time.perf_counter(), self._candidate.model._settings(source.backend)
+            settings = replace(limits, report=report, cache_bytes=budget)
             (self._solve_crowd if self.is_crowd else self._solve_ladders)(settings)
             self.seconds = time.perf_counter() - began
 
@@ -201,15 +212,20 @@ class Batch:
             job.rung.values.append(values)
 
 
-def batches(table: Table, jobs: list[Job], families: int) -> list[Batch]:
+def backend_for(table: Table, job: Job, candidates: int, folds: int) -> Backend:
+    """Return where to solve a family of so many candidates and folds, given one of its jobs."""
+    # Only the problems of one kernel share a call of the device engine.
+    together = candidates * (1 if job.candidate.kernel_varies else folds)
+    return job.model._backend(table.X, [len(p.sample) for p in job.rung.problems] * together)
+
+
+def batches(table: Table, jobs: list[Job], families: int, backend: Backend) -> list[Batch]:
     """Group one of the table's `families` by kernel, unless one program can take it all."""
     groups = grouped(jobs, lambda job: id(job.kernel))
     kernels: list[Any] = [group[0].kernel for group in groups]
     widest = max(kernels, key=lambda kernel: kernel.gamma) if len(groups) > 1 else kernels[0]
     sizes = [len(problem.sample) for job in jobs for problem in job.rung.problems]
-    # Only the problems of one kernel share a call of the device engine.
-    backend = jobs[0].model._backend(table.X, sizes[:: len(groups)])
-    source = jobs[0].model._source(widest, table.X, backend)
+    source = jobs[0].model._source(widest, table.X, backend, table.uploads)
     values = families * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
     whole = Batch(table, jobs, source, values)
     if whole.is_crowd or len(groups) == 1:

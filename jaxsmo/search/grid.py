@@ -12,6 +12,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.utils import indexable
 
 from jaxsmo.arrays import row_count
+from jaxsmo.gram.remote import on_host
 from jaxsmo.search.candidates import Candidate, is_ours
 from jaxsmo.search.folds import make_folds
 from jaxsmo.search.scoring import Routed, Scores, Scoring, is_routing, route
@@ -117,7 +118,7 @@ class GridSearchCV(model_selection.GridSearchCV):  # type: ignore[misc]
         scoring = Scoring(self.estimator, self.scoring, self.error_score)
         if scoring.is_multiple:
             self._check_refit_metric(scoring.scorers)
-        X, y = indexable(X, y)
+        X, y = indexable(X, on_host(y))
         cv = model_selection.check_cv(self.cv, y, classifier=is_classifier(self.estimator))
         routed = self._route(cv, scoring, params)
         folds = make_folds(cv, X, y, routed.split)
@@ -151,7 +152,7 @@ class GridSearchCV(model_selection.GridSearchCV):  # type: ignore[misc]
             return routed
         for name, scorer in scoring.scorers.items():
             if scoring.takes_weights(name):
-                routed.score[name]["sample_weight"] = params["sample_weight"]
+                routed.score[name]["sample_weight"] = routed.fit["sample_weight"]
             else:
                 warnings.warn(
                     f"The scorer {scorer} does not support sample_weight, so its scores are "

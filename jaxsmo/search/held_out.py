@@ -97,12 +97,7 @@ class HeldOutLoss:
         loss: Loss,
     ) -> None:
         X, y, weight = data
-        self._model, self._loss, self._source = (
-            model,
-            loss,
-            model._source(kernel, X, model._backend(X, [len(X)])),
-        )
-        self._rows = self._source.shifted_rows()
+        self._model, self._loss = model, loss
         self._posed: list[DualProblem] = []
         self._tests: list[_Test] = []
         tests, variables = _all_tests(model, y, weight), 0
@@ -125,6 +120,9 @@ class HeldOutLoss:
             refuse_if_too_large(variables, len(self._posed))
         if not self._posed:
             raise ValueError("cv holds out no row of positive weight.")
+        self.backend = model._backend(X, [len(problem.sample) for problem in self._posed])
+        self._source = model._source(kernel, X, self.backend)
+        self._rows = self._source.shifted_rows()
         self._solved, self._C, self._size = self._posed, 1.0, 0
         self.steps = 0  # of the last call
         self.shortfall: str | None = None  # why a call's solutions missed `tol`, if any did
@@ -162,7 +160,7 @@ class HeldOutLoss:
         for part, (rows, targets, weights) in zip(parts, self._tests, strict=True):
             problem = DualProblem(*(field[0] for field in stack([part], 1, size, np.float64)))
             # Padding repeats real rows, on which the loss and the kernel are known to be finite.
-            result = self._source.backend.precise.run(
+            result = self.backend.precise.run(
                 _loss_and_gradient,
                 setting,
                 self._rows[np.resize(part.sample, size)],

@@ -23,7 +23,8 @@ from sklearn.utils.metadata_routing import (
 )
 
 from jaxsmo.arrays import Floats
-from jaxsmo.estimators.base import Scored
+from jaxsmo.estimators.predictor import Scored
+from jaxsmo.gram.remote import on_host
 from jaxsmo.search.folds import take_params
 from jaxsmo.search.trials import Part, Trial
 
@@ -51,8 +52,10 @@ def route(
     estimator: Any, cv: Any, scorers: dict[str, Any], groups: Any, params: dict[str, Any] | None
 ) -> Routed:
     """Send all `params` to `fit`, or with metadata routing on, to whoever requested them."""
+    # Scorers, which get the weights too, cannot read them on an accelerator.
+    params = {k: on_host(v) if k == "sample_weight" else v for k, v in (params or {}).items()}
     if not is_routing():
-        return Routed(params or {}, {"groups": groups}, {name: {} for name in scorers})
+        return Routed(params, {"groups": groups}, {name: {} for name in scorers})
     if groups is not None:
         raise ValueError("With metadata routing on, pass groups in params: {'groups': groups}.")
     targets = {"estimator": (estimator, "fit"), "splitter": (cv, "split")}
@@ -62,7 +65,7 @@ def route(
         router.add(
             **{name: target}, method_mapping=MethodMapping().add(caller="fit", callee=method)
         )
-    routed = process_routing(router, "fit", **(params or {}))
+    routed = process_routing(router, "fit", **params)
     fit, split, *score = (dict(routed[name][method]) for name, (_, method) in targets.items())
     return Routed(fit, split, dict(zip(scorers, score, strict=True)))
 

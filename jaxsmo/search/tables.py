@@ -13,9 +13,11 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from jaxsmo.arrays import Floats, Indices, is_sparse, padded, row_count, select
+from jaxsmo.backend import Backend
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
-from jaxsmo.gram.remote import row_moments
+from jaxsmo.gram.placement import Uploads
+from jaxsmo.gram.remote import DeviceMatrix, accelerator_of, row_moments
 from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.gram.stored import StoredDots
 from jaxsmo.search.failures import is_out_of_memory
@@ -31,6 +33,25 @@ def _callers_steps() -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         raise ValueError("A step of the pipeline failed.") from error
+
+
+def _joined(parts: list[Any]) -> Any:
+    """Put rows one after another in their own kind of container, as a callable kernel needs."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, list):
+        return [row for part in parts for row in part]
+    if is_sparse(first):
+        return sparse.vstack(parts, "csr")
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts)
+    if hasattr(first, "iloc"):
+        import pandas
+
+        return pandas.concat(parts)
+    # The search then fits each candidate by itself.
+    raise ValueError(f"Rows of type {type(first).__name__} cannot be joined.")
 
 
 class _Recorder(BaseEstimator):  # type: ignore[misc]
@@ -53,12 +74,17 @@ class _Recorder(BaseEstimator):  # type: ignore[misc]
 class Table:
     """Rows in the form that `model` takes, with their weights. Fits refer to them by number."""
 
+    # Whether rows that are on an accelerator are left there.
+    _may_stay = True
+
     def __init__(self, model: BaseSVM, X: Any, /, sample_weight: Any = None) -> None:
-        self._probe = copy.copy(model)
-        self.X = inputs.check_rows(self._probe, X, reset=True)
+        self._probe, holder = copy.copy(model), accelerator_of(X) if self._may_stay else None
+        stays_on = holder and Backend.named(model.device, model.n_devices, holder)
+        self.X = inputs.check_rows(self._probe, X, reset=True, stays_on=stays_on)
         self.is_weighted = sample_weight is not None
         self.weight = inputs.check_weights(sample_weight, row_count(self.X))
         self.dots = StoredDots()
+        self.uploads: Uploads = {}
 
     def locate(self, fold: Fold, scores_train: bool) -> tuple[Indices, Indices]:
         """Return the table's rows to train on, and those to score: test rows, then training."""
@@ -81,7 +107,7 @@ class Table:
 
         `None` leaves an unusual case to `kernel`.
         """
-        if is_sparse(self.X) or not weight[0]:
+        if not isinstance(self.X, np.ndarray) or not weight[0]:
             return None
         (means, variances), share = self._row_moments, weight / weight.sum()
         with np.errstate(all="ignore"):
@@ -97,7 +123,8 @@ class Table:
             if hasattr(self._probe, name):
                 setattr(model, name, getattr(self._probe, name))
         if model.kernel != "precomputed":
-            return select(self.X, rows)
+            is_remote = isinstance(self.X, DeviceMatrix)
+            return self.X.subset(rows) if is_remote else select(self.X, rows)
         model.n_features_in_ = len(rows)
         return self.X[np.ix_(rows, rows)]
 
@@ -111,6 +138,8 @@ class TransformedTable(Table):
 
     Rows to be scored come after those, since `transform` need not agree with `fit_transform`.
     """
+
+    _may_stay = False
 
     def __init__(
         self, pipeline: Pipeline, X: Any, fold: Fold, params: dict[str, Any], scored: Indices
@@ -129,10 +158,7 @@ class TransformedTable(Table):
                 with _callers_steps():
                     rows = self._pipeline.predict(take(X, part))
                 parts.append(inputs.check_rows(self._probe, rows, reset=False))
-        if isinstance(self.X, list):
-            self.X = [row for part in parts for row in part]
-        else:
-            self.X = sparse.vstack(parts, "csr") if is_sparse(self.X) else np.concatenate(parts)
+        self.X = _joined(parts)
         if row_count(self.X) != len(fold.train) + len(scored):
             raise ValueError("A step of the pipeline changed the number of rows.")
         self.weight = padded(self.weight, row_count(self.X))

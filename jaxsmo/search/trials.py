@@ -19,20 +19,21 @@ from sklearn.base import clone
 from tqdm import tqdm
 
 from jaxsmo.arrays import Indices, row_count
-from jaxsmo.backend import Backend
-from jaxsmo.estimators.base import Scored
+from jaxsmo.backend import HOST, Backend
 from jaxsmo.estimators.inputs import wants_probability
+from jaxsmo.estimators.predictor import Scored
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
-from jaxsmo.search.families import Batch, Crew, Job, Poser, batches
+from jaxsmo.search.families import Batch, Crew, Job, Poser, backend_for, batches, thread_count
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
 from jaxsmo.search.tables import Table, TransformedTable
-from jaxsmo.threads import SPARE_THREADS, Pool
 
 # Folds posed at a time: enough to fill the device's calls, few enough to overlap with them.
 _FOLDS = 256
 # What a batch keeps for each problem and row of the table: its box, solution, errors and values.
 _BYTES_PER_ROW = 128
+# A thread solves one batch while the next waits for it.
+_BATCHES_PER_THREAD = 2
 
 
 class Part(NamedTuple):
@@ -87,34 +88,33 @@ class Trials:
 
     def _run(self, folds: Iterable[Fold]) -> Generator[Trial]:
         """Pose and score in this thread, while others solve."""
-        models = [candidate.model for candidate in self.candidates if candidate.is_batched]
-        workers = min((Backend.available(model.device).workers for model in models), default=1)
-        threads = workers + SPARE_THREADS * (workers > 1)
-        if any(model.n_devices != 1 for model in models):
-            threads = 1  # programs that span devices must start in the same order on each
-        pool, crew = Pool(threads), Crew(threads)
+        # By their number of threads. All devices that take one share it, because programs that
+        # span devices must start in the same order on each.
+        crews: dict[int, Crew] = {}
         device = jax.default_device.value
         running: deque[tuple[Batch, Future[None]]] = deque()
 
-        def solve(batch: Batch) -> None:
+        def solve(batch: Batch, crew: Crew) -> None:
             with jax.default_device(device):  # a new thread does not inherit it
                 batch.solve(crew)
 
         try:
-            for work in self._plan(folds, in_flight=2 * threads):
+            for work in self._plan(folds):
                 if isinstance(work, _Singles):
                     yield from self._fit_each(work)
                     continue
-                running.append((work, pool.submit(solve, work)))
-                if len(running) == 2 * threads:
+                threads = thread_count(work.source.backend)
+                crew = crews[threads] = crews.get(threads) or Crew(threads)
+                running.append((work, crew.pool.submit(solve, work, crew)))
+                while len(running) >= _BATCHES_PER_THREAD * threads:
                     yield from self._collect(*running.popleft())
             while running:
                 yield from self._collect(*running.popleft())
         finally:
-            crew.stop.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            for crew in crews.values():
+                crew.close()
 
-    def _plan(self, folds: Iterable[Fold], in_flight: int) -> Iterator[Batch | _Singles]:
+    def _plan(self, folds: Iterable[Fold]) -> Iterator[Batch | _Singles]:
         groups = grouped(self.candidates, lambda c: c.table_key if c.is_batched else None)
         numbered = enumerate(folds)
         tables: dict[int, Table] = {}
@@ -135,7 +135,7 @@ class Trials:
                     except Exception as error:
                         yield _singles(group, sharers, error)
                     else:
-                        yield from self._batches(table, group, sharers, in_flight)
+                        yield from self._batches(table, group, sharers)
 
     def _needs_model(self, candidate: Candidate) -> bool:
         return self.needs_model or wants_probability(candidate.model)
@@ -150,28 +150,31 @@ class Trials:
         return TransformedTable(group[0].estimator, self.X, fold, self.params, scored)
 
     def _batches(
-        self, table: Table, group: list[Candidate], folds: list[tuple[int, Fold]], in_flight: int
+        self, table: Table, group: list[Candidate], folds: list[tuple[int, Fold]]
     ) -> Iterator[Batch | _Singles]:
-        """Pose the jobs, and cut them so that `in_flight` batches fit the budget together."""
+        """Pose the jobs, and cut them so that the batches in progress fit the budget together."""
         families = grouped(group, lambda candidate: candidate.family_key)
         # Grids tend to ascend in gamma and so in work, and the longest batch should start first.
         for family in reversed(families):
-            poser, model = Poser(table, self.scores_train), family[0].model
-            budget = Backend.named("cpu").cache_bytes(model.cache_size) / in_flight
+            poser, backend = Poser(table, self.scores_train), None
+            budget = HOST.cache_bytes(family[0].model.cache_size) / _BATCHES_PER_THREAD
             room = budget / (_BYTES_PER_ROW * len(table.weight))
             jobs: list[Job] = []
             problems = 0
             for (number, fold), candidate in itertools.product(folds, family):
                 try:
-                    jobs.append(poser.job(candidate, number, fold, self._needs_model(candidate)))
+                    job = poser.job(candidate, number, fold, self._needs_model(candidate))
+                    backend = backend or backend_for(table, job, len(family), len(folds))
                 except Exception as error:
                     yield _Singles([(candidate, number, fold)], error)
                     continue
-                problems += len(jobs[-1].rung.problems)
-                if problems >= room:
-                    yield from _seal(table, jobs, len(families))
+                jobs.append(job)
+                problems += len(job.rung.problems)
+                if problems * thread_count(backend) >= room:
+                    yield from _seal(table, jobs, len(families), backend)
                     jobs, problems = [], 0
-            yield from _seal(table, jobs, len(families))
+            if backend and jobs:
+                yield from _seal(table, jobs, len(families), backend)
 
     def _collect(self, batch: Batch, future: Future[None]) -> Iterator[Trial]:
         error = future.exception()
@@ -239,8 +242,10 @@ def _singles(
     return _Singles([(candidate, *fold) for fold in folds for candidate in candidates], error)
 
 
-def _seal(table: Table, jobs: list[Job], families: int) -> list[Batch] | list[_Singles]:
+def _seal(
+    table: Table, jobs: list[Job], families: int, backend: Backend
+) -> list[Batch] | list[_Singles]:
     try:
-        return batches(table, jobs, families) if jobs else []
+        return batches(table, jobs, families, backend)
     except Exception as error:
         return [_Singles([(job.candidate, job.number, job.fold) for job in jobs], error)]

@@ -16,7 +16,6 @@ from tqdm import trange
 
 from jaxsmo import kernels
 from jaxsmo.arrays import Floats, is_sparse, row_count
-from jaxsmo.backend import Backend
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.pure.arguments import PER_COLUMN
@@ -221,7 +220,7 @@ def tune(
     start = Setting(np.float64(1), kernel, np.float64(_FIRST_SLOPE if has_slope else 1))
     is_learned = {"C": np.isfinite(getattr(model, "C", np.inf)), "slope": has_slope}
     position = {n: np.zeros_like(v) for n, v in _named(start).items() if is_learned.get(n, True)}
-    with Backend.named(model.device).precise.scope():
+    with held_out.backend.precise.scope():
         visits = _descend(_Objective(held_out, start, unit), position, optimizer, steps, verbose)
     if held_out.shortfall:
         warnings.warn(held_out.shortfall, ConvergenceWarning, stacklevel=2)

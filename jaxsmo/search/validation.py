@@ -18,6 +18,7 @@ from sklearn.utils import indexable
 
 from jaxsmo import checks
 from jaxsmo.arrays import Floats, Indices, row_count
+from jaxsmo.gram.remote import on_host
 from jaxsmo.search.candidates import Candidate, final_step, is_ours, placed
 from jaxsmo.search.folds import Fold, make_folds, permuted_folds
 from jaxsmo.search.scoring import Routed, Scoring, route
@@ -43,7 +44,7 @@ class _Validation:
         params: dict[str, Any] | None,
         error_score: Any = "raise",
     ) -> None:
-        self.X, self.y, self.groups = indexable(X, y, groups)
+        self.X, self.y, self.groups = indexable(X, on_host(y), groups)
         self.cv = model_selection.check_cv(cv, self.y, classifier=is_classifier(estimator))
         self.scoring = Scoring(estimator, scoring, error_score)
         self._check_is_single()
@@ -155,7 +156,7 @@ def cross_val_predict(
         raise ValueError(
             f"method must be one of {['predict', *_ABSENT]} that the estimator has; got {method!r}."
         )
-    X, y = indexable(X, y)
+    X, y = indexable(X, on_host(y))
     cv = model_selection.check_cv(cv, y, classifier=is_classifier(estimator))
     routed = route(estimator, cv, {}, groups, params)
     folds = make_folds(cv, X, y, routed.split)

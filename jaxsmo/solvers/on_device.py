@@ -23,7 +23,9 @@ from jaxsmo.solvers.settings import Settings, ignore_progress
 _RUN_VARIABLES = 1 << 22
 # A stretch lasts about this long, so that Ctrl-C and `max_time` act promptly. No result depends
 # on where stretches end.
-_STRETCH_SECONDS, _FIRST_ROUNDS = 0.25, 4
+_STRETCH_SECONDS = 0.25
+# Rounds in a stretch. They rise by steps and stay few, since later ones may each cost more.
+_FIRST_ROUNDS, _GROWTH, _MOST_ROUNDS = 8, 8, 1024
 # Nanoseconds of kernel values on a CPU, below which a fit is over before an accelerator's launches
 # and its slower steps are. A problem is taken to have at most so many support vectors.
 _WORTH_ACCELERATOR, _USUAL_VECTORS = 2e7, 1500
@@ -66,9 +68,11 @@ def _drive(run: Run, numbers: list[int], settings: Settings) -> None:
         if settings.limit_reached(0):
             run.stop()
         began = time.monotonic()
-        status, gap = run.advance(rounds)
+        status, gap, is_cut_off = run.advance(rounds)
+        # A stretch that ended early says nothing about how long more rounds would take.
+        growth = _GROWTH if is_cut_off.any() else 1
         pace = _STRETCH_SECONDS / max(time.monotonic() - began, 1e-6)
-        rounds = int(np.clip(rounds * min(pace, 8), 1, 1024))
+        rounds = int(np.clip(rounds * min(pace, growth), 1, _MOST_ROUNDS))
         if settings.note is not ignore_progress:
             for number, beta in zip(numbers, run.points(), strict=True):
                 settings.note(number, beta)
@@ -96,7 +100,9 @@ def solve(
     """Return the problems' solutions. One that overflowed is left out."""
     backend, lengths = source.backend, {number: row_count(p) for number, p in problems.items()}
     target = target_for(backend.platform, backend.device.device_kind)
-    values = supply(source, target.tuning, list(lengths.values()), settings.cache_bytes)
+    values = supply(
+        source, target.tuning, list(lengths.values()), settings.cache_bytes, settings.tol
+    )
     solutions = {}
     for numbers in _runs(problems, lengths):
         own = [problems[number] for number in numbers]

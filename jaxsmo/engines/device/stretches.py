@@ -27,10 +27,11 @@ from jaxsmo.qp.solution import AIM, Solution, Status
 
 
 class Progress(NamedTuple):
-    """What the host reads after a stretch. Both are (B,)."""
+    """What the host reads after a stretch. All are (B,)."""
 
     status: Any
     gap: Any
+    is_cut_off: Any  # whether the problem would have taken more rounds
 
 
 def row_count(problem: DualProblem) -> int:
@@ -62,10 +63,12 @@ def _stretch(
         fast, exact = values
         state = descend(fast, layout, batch, state, rounds[0])
         reviewed = partial(review, fast, partial(_check, exact, layout), layout, batch)
-        is_waiting = ~state.is_descending.any() & (state.status == Status.RUNNING).any()
+        is_cut_off = state.is_descending
+        is_waiting = ~is_cut_off.any() & (state.status == Status.RUNNING).any()
         state = when(is_waiting, reviewed, state)
         unit = gap_unit(batch, state)
-        return state, Progress(state.status, state.summary.ends.gap / jnp.where(unit > 0, unit, 1))
+        gap = state.summary.ends.gap / jnp.where(unit > 0, unit, 1)
+        return state, Progress(state.status, gap, is_cut_off)
 
     return on_devices(advance, mesh, tuple(values), batch, state, rounds)
 
@@ -146,9 +149,11 @@ class Run:
 
     def stop(self) -> None:
         """Allow no more steps, so that the next stretch ends every problem."""
-        self._batch = self._batch._replace(
-            max_steps=self._put(np.zeros(len(self._batch.tol), np.int32))
+        steps, is_descending = self._put(
+            [np.zeros(len(self._batch.tol), t) for t in (np.int32, bool)]
         )
+        self._batch = self._batch._replace(max_steps=steps)
+        self._state = self._state._replace(is_descending=is_descending)
 
     def points(self) -> list[Floats]:
         """Return each problem's latest β."""

@@ -76,13 +76,15 @@ def _store(values: Any, *, tuning: Tuning, count: int) -> Stored:
     return stored_by_squares(values, count, tuning.stored_tile)
 
 
-def supply(source: Source, tuning: Tuning, lengths: list[int], budget: int) -> Supply:
+def supply(source: Source, tuning: Tuning, lengths: list[int], budget: int, tol: float) -> Supply:
     """Return the values for problems over so many rows each. `budget` bounds the stored bytes."""
     backend, kernel = source.backend, source.formula
     if not isinstance(kernel, Kernel):
         matrix = Stored(backend.run(_transposed, source.uploaded(np.float64)[0]))
         return Supply(matrix, matrix)
-    dtype, finest = source.first_dtype, np.float64 if backend.has_float64 else np.float32
+    finest = np.float64 if backend.has_float64 else np.float32
+    # A gap that float32 cannot hold would be reached afresh after each check.
+    dtype = finest if tol < np.finfo(np.float32).eps else source.first_dtype
     fast: Values
     exact: Values
     if is_sparse(source.X):
