@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,8 +7,25 @@ import pytest
 from hypothesis import settings
 from scipy import sparse
 
+from jaxsmo.estimators.base import BaseSVM
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_solver():
+    """With JAXSMO_TEST_SOLVER=device, say, that solver takes the place of "auto" in every test."""
+    solver, settings_of = os.environ.get("JAXSMO_TEST_SOLVER"), BaseSVM._settings
+
+    def with_solver(model, *arguments):
+        found = settings_of(model, *arguments)
+        return replace(found, solver=solver) if found.solver == "auto" else found
+
+    with pytest.MonkeyPatch.context() as patch:
+        if solver:
+            patch.setattr(BaseSVM, "_settings", with_solver)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM
 from tests import random_problems
 from tests.truth import kernel_matrix
 
-SOLVERS = ("auto", "block", "pairwise")
+SOLVERS = ("auto", "block", "device", "pairwise")
 TOL, AGREEMENT = 1e-8, 1e-4
 # The last rows of a case are scored, and never trained on.
 SCORED = 4

@@ -55,7 +55,7 @@ def with_callers_code(function):
 @pytest.mark.parametrize("error", OUT_OF_MEMORY, ids=repr)
 def test_exhausted_memory_is_no_score(error):
     for model in with_callers_code(raising(error)):
-        for settings in ({}, {"max_time": 1e3}):  # with a time limit each fit is by itself
+        for settings in ({}, {"solver": "pairwise"}):  # that driver takes each fit by itself
             getattr(model, "named_steps", {"svc": model})["svc"].set_params(**settings)
             with pytest.raises(type(error)):
                 jaxsmo.cross_val_score(model, X, y)

@@ -13,6 +13,7 @@ from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 
 import jaxsmo
 from jaxsmo import kernels
+from jaxsmo.pure.derivatives import SETTLED
 
 ROWS, STEP = 100, 1e-4
 generator = np.random.default_rng(0)
@@ -80,9 +81,9 @@ def test_a_scale_per_column_beats_the_best_single_gamma_on_new_rows():
 
 
 def test_a_step_starts_from_the_last_solutions():
-    history = jaxsmo.tune(jaxsmo.SVC(), X, y, optimizer=optax.adam(1e-4), steps=1, per_column=True)[
-        1
-    ]
+    # The step is a tenth of the tolerance to which the folds are solved.
+    optimizer = optax.adam(1e-4 * SETTLED)
+    _, history = jaxsmo.tune(jaxsmo.SVC(), X, y, optimizer=optimizer, steps=1, per_column=True)
     assert history["smo_steps"][1] < history["smo_steps"][0] / 10
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from sklearn import model_selection, svm
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit, StratifiedKFold
@@ -17,6 +18,7 @@ from sklearn.preprocessing import StandardScaler
 import jaxsmo
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.search.folds import permuted_folds
+from tests.spies import spy
 
 TOL = 1e-7
 NAMES = ["cross_val_score", "cross_val_predict", "permutation_test_score"]
@@ -219,3 +221,26 @@ def test_a_path_reuses_a_solution_that_no_bound_touches(only_batches):
 def test_bad_arguments(name, options, message):
     with pytest.raises(ValueError, match=message):
         getattr(jaxsmo, name)(**{"estimator": jaxsmo.SVC(), "X": X, "y": BINARY} | options)
+
+
+def test_a_time_limit_that_is_not_reached_costs_nothing(only_batches):
+    scores = jaxsmo.cross_val_score(jaxsmo.SVC(max_time=1e3), X, LABELS)
+    np.testing.assert_array_equal(scores, jaxsmo.cross_val_score(jaxsmo.SVC(), X, LABELS))
+
+
+def test_each_fit_of_a_batch_that_runs_out_of_time_gets_its_own_limit(monkeypatch):
+    fits = spy(monkeypatch, BaseSVM, "fit")
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        jaxsmo.cross_val_score(jaxsmo.SVC(max_time=1e-9), X, LABELS, cv=3)
+    assert len(fits) == 3
+
+
+def test_a_callable_kernel_gets_a_pipelines_data_frames(only_batches):
+    def kernel(A, B):
+        return rbf_kernel(A[["a", "c"]], B[["a", "c"]])
+
+    scaler = StandardScaler().set_output(transform="pandas")
+    model = make_pipeline(scaler, jaxsmo.SVC(kernel=kernel, tol=TOL))
+    plain = make_pipeline(StandardScaler(), svm.SVC(gamma=0.5, tol=TOL))
+    found = jaxsmo.cross_val_score(model, pd.DataFrame(X, columns=list("abc")), LABELS)
+    np.testing.assert_array_equal(found, model_selection.cross_val_score(plain, X[:, ::2], LABELS))

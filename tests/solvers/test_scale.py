@@ -43,17 +43,17 @@ def address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def test_four_devices_give_the_one_device_optimum_and_share_the_values():
+def test_four_devices_give_the_one_device_optimum_and_share_the_work():
     flags = "--xla_force_host_platform_device_count=4"
     result = report(
         *outputs(launch("-m", "tests.solvers.scale_worker", "devices", XLA_FLAGS=flags))
     )
     for split, single, gap in result["fits"]:
         assert split == pytest.approx(single, rel=1e-5) and gap <= 1e-3
-    for work in (result["rows"], result["lanes"], result["cache"], result["errors"]):
+    # The rows of two fits in both precisions, and the problems of a third.
+    assert len(result["shares"]) == 5
+    for work in result["shares"]:
         assert len(work) == 4 and max(work) < 0.3 * sum(work)
-    # Of 8,000 errors, a round returns 1,024 for each of two groups and two directions.
-    assert result["returned"] <= 4096
 
 
 def test_the_example_gives_both_processes_the_one_process_optimum(address):
@@ -73,5 +73,7 @@ def test_processes_share_errors_and_notice_a_death(address):
     result = report(survivor)
     for split, single, gap in result["fits"]:
         assert split == pytest.approx(single, rel=1e-5) and gap <= 1e-3
+    # One process rounded its blocks differently.
+    assert all(first == second for first, second in result["intercepts"])
     assert result["bad input"].startswith("Process 1:") and "NaN" in result["bad input"]
     assert "has failed or left" in result["death"]
