@@ -5,7 +5,11 @@ On one machine, run these in two terminals:
     python examples/several_hosts.py --processes 2 --process 0
     python examples/several_hosts.py --processes 2 --process 1
 
-On several machines, add `--coordinator HOST:PORT` with the address of process 0.
+They use the CPU, since two processes cannot share a GPU. If there is one for each, add `--card 0`
+to the first and `--card 1` to the second.
+
+On several machines, add `--coordinator HOST:PORT` with the address of process 0, and `--card 0`
+to use their GPUs.
 """
 
 import argparse
@@ -29,11 +33,16 @@ def main() -> None:
     parser.add_argument("--processes", type=int, required=True)
     parser.add_argument("--process", type=int, required=True)
     parser.add_argument("--rows", type=int, default=2000, help="rows in each process")
+    parser.add_argument("--card", type=int, help="which of this machine's accelerators to use")
     options = parser.parse_args()
+    if options.card is None:
+        # Each process would otherwise reserve 75 % of the same card's memory.
+        jax.config.update("jax_platforms", "cpu")
     jax.distributed.initialize(
         options.coordinator,
         options.processes,
         options.process,
+        local_device_ids=options.card,
         # Without this the coordinator would listen on every network interface.
         coordinator_bind_address=options.coordinator,
         heartbeat_timeout_seconds=30,
