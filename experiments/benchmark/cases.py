@@ -55,6 +55,7 @@ _CADATA = Stored("cadata", "std", target="/1e5")
 _ABALONE = Stored("abalone", "std")
 _A9A = Case("a9a", Stored("a9a"), _rbf(1, 0.05), groups=_ACCELERATOR)
 _IJCNN1 = Case("ijcnn1", Stored("ijcnn1"), _rbf(32, 2), groups=_ACCELERATOR)
+_COD_RNA = Case("cod-rna", Stored("cod-rna-zscored"), _rbf(8, 0.25))
 _LETTER = Case("letter", Stored("letter", "pm1"), _rbf(16, 4), peers=_SMALL)
 _MNIST = Case("mnist", Stored("mnist10k", "/255"), _rbf(10, 0.02))
 _FASHION = Case("fashion", Stored("fashion-mnist", "/255"), _rbf(10, 0.01), groups=_ACCELERATOR)
@@ -69,7 +70,7 @@ def _main() -> Iterator[Case]:
         _A9A,
         Case("w8a", Stored("w8a"), _rbf(5, 0.05)),
         _IJCNN1,
-        Case("cod-rna", Stored("cod-rna-zscored"), _rbf(8, 0.25)),
+        _COD_RNA,
         Case("fashion-parity", Stored("fashion-mnist", "/255", 15_000, "parity"), _rbf(10, 0.01)),
     )
     shuttle = Case("shuttle", Stored("shuttle", "pm1"), _rbf(2048, 8), peers=_SMALL)
@@ -163,6 +164,27 @@ def _interfaces() -> Iterator[Case]:
         yield Case(f"command-{size}", data, _A9A.params, task="command", peers=("svm-train",))
 
 
+def _functions() -> Iterator[Case]:
+    """`fit_svc` inside a caller's `jit`, `vmap` and `grad`."""
+    large = {
+        "a9a": _A9A,
+        "a9a-10000": replace(_A9A, data=Stored("a9a", rows=10_000)),
+        "cod-rna": _COD_RNA,
+        "ijcnn1": _IJCNN1,
+    }
+    for name, case in large.items():
+        alone = Case(f"jit-{name}", case.data, case.params, task="jit")
+        yield alone
+        for kind, options in (("vmap", {"lanes": 4}), ("grad", {"has_gradient": True})):
+            yield replace(
+                alone, name=f"{kind}-{name}", options=options, peers=(), baseline=alone.name
+            )
+    for rows, columns in itertools.product((1000, 2000, 4000), (5, 20, 200, 2000)):
+        peers = _SMALL if columns < 100 else _LARGE
+        data = Clusters(rows, columns, test_rows=1000)
+        yield _clusters(f"jit-{rows}x{columns}", data, task="jit", peers=peers)
+
+
 def _quick() -> Iterator[Case]:
     """Tiny cases that show whether the harness works."""
     data = Clusters(300, 5, classes=3, test_rows=200)
@@ -186,6 +208,7 @@ CASES = [
     *_grouped("growth", *_growth()),
     *_grouped("compilation", *_compilation()),
     *_grouped("interfaces", *_interfaces()),
+    *_grouped("functions", *_functions()),
     *_grouped(
         "accelerator",
         _ovr(_FASHION),

@@ -22,6 +22,8 @@ from experiments.benchmark.tasks import Unfloored
 
 # Of a searchlight's models, about this many are checked and scored.
 _JUDGED = 200
+# A gradient is of the loss on at most this many test rows, and a quarter as many as were fitted.
+_HELD_OUT = 2000
 
 
 class _Bare(Unfloored):
@@ -89,6 +91,39 @@ class Function(_Bare):
 
         with jax.default_device(self.contestant.device):
             self.result = jax.device_get(self.call(self.argument))
+
+
+class Transformed(Function):
+    """The same inside a caller's `jax.jit`: alone, for several values of C, or with a gradient."""
+
+    def prepare(self) -> None:
+        import jax
+
+        super().prepare()
+        held = self.X_test[: min(len(self.X) // 4, _HELD_OUT)], self.test_signs
+        settings = np.float32(self.template.C), np.float32(self.template.gamma)
+
+        def fit(settings: Any, X: Any, signs: Any) -> Any:
+            return self.fit_svc(X, signs, settings[0], jaxsmo.kernels.RBF(settings[1]), tol=TOL)
+
+        def loss(settings: Any, X: Any, signs: Any, rows: Any, labels: Any) -> Any:
+            end = fit(settings, X, signs)
+            return jax.nn.softplus(-labels[: len(rows)] * end.decision_function(rows)).mean(), end
+
+        def program(settings: Any, X: Any, signs: Any, *held: Any) -> Any:
+            if lanes := self.case.options.get("lanes"):
+                # These are about equally hard, and the first is the case's own.
+                Cs = settings[0] * (1 + np.arange(lanes) / 100)
+                ends = jax.vmap(lambda C: fit((C, settings[1]), X, signs))(Cs)
+                return ends.coefficients[0], ends.intercept[0], ends.intercept
+            if self.case.options.get("has_gradient"):
+                gradient, end = jax.grad(loss, has_aux=True)(settings, X, signs, *held)
+                return end.coefficients, end.intercept, gradient
+            end = fit(settings, X, signs)
+            return end.coefficients, end.intercept
+
+        jitted = jax.jit(program)
+        self.call = lambda X: jax.device_get(jitted(settings, X, self.signs, *held))[:2]
 
 
 def _fit_peer(model: Any, X: Any, signs: Any) -> tuple[Any, Any]:

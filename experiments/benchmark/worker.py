@@ -25,6 +25,7 @@ TASKS: dict[str, tuple[type[tasks.Fit], type[tasks.Fit]]] = {
     "sizes": (tasks.Sizes, tasks.Sizes),
     "smo": (interfaces.Textbook, tasks.Fit),
     "function": (interfaces.Function, tasks.Fit),
+    "jit": (interfaces.Transformed, tasks.Fit),
     "searchlight": (interfaces.Searchlight, interfaces.Searchlight),
     "command": (interfaces.Command, tasks.Fit),
 }
