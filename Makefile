@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The CUDA plugin is large and warns where there is no card, so it is kept apart.
+GPU_VENV ?= .venv-gpu
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/jaxsmo demo
@@ -15,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+gpu-check: $(GPU_VENV)/.compiler
+	$(GPU_VENV)/bin/python -m pytest -q --confcutdir tests/gpu tests/gpu
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -24,4 +29,9 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@
+
+$(GPU_VENV)/.compiler: pyproject.toml
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install -q -e ".[gpu-compiler]" pytest
 	touch $@

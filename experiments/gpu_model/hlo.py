@@ -40,6 +40,7 @@ class Instruction:
     operands: list["Instruction"]
     attributes: str
     is_root: bool
+    last_user: str = ""
 
     @property
     def shape(self) -> Shape:
@@ -89,4 +90,6 @@ def parse(text: str) -> Module:
             inputs = [own[operand] for operand in _NAME.findall(operands)]
             is_root = line.lstrip().startswith("ROOT")
             own[name] = Instruction(name, opcode, shapes, inputs, attributes, is_root)
+            for operand in inputs:
+                operand.last_user = name
     return Module({name: list(own.values()) for name, own in computations.items()}, entry)

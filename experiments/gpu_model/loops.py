@@ -27,8 +27,8 @@ class Trips:
 
     entries: Counter[int] = field(default_factory=Counter)  # by site
     bodies: Counter[tuple[int, int]] = field(default_factory=Counter)  # by site and branch
-    # For each launch of the kernel: its site, the size of a working set, and each one's steps.
-    kernels: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    # For each launch of the kernel: the size of a working set, and each one's steps.
+    kernels: list[tuple[int, list[int]]] = field(default_factory=list)
 
     def mean(self, site: int, branch: int = 0) -> float:
         """Return how often a body ran each time that its loop or branch was reached."""
@@ -60,8 +60,8 @@ class Sites:
     def _pass(self, site: int, branch: int) -> None:
         self.trips.bodies[site, branch] += 1
 
-    def _launch(self, site: int, size: int, steps: Any) -> None:
-        self.trips.kernels.append((site, size, np.ravel(steps).tolist()))
+    def _launch(self, size: int, steps: Any) -> None:
+        self.trips.kernels.append((size, np.ravel(steps).tolist()))
 
     def _report(self, listener: Callable[..., None], *variables: Any) -> list[Any]:
         """Return the equations that call a listener with the values of some variables."""
@@ -93,9 +93,8 @@ class Sites:
         if platforms := params.get("branches_platforms"):
             if ("cuda",) in platforms:
                 # Only the inner loop has a branch for CUDA alone. Its other one runs here.
-                site, equation = self._numbered(equation)
                 beta, steps = equation.outvars[:2]
-                listener = partial(self._launch, site, beta.aval.shape[-1])
+                listener = partial(self._launch, beta.aval.shape[-1])
                 return [equation, *self._report(listener, steps)]
             bodies = [self._rewritten(params["branches"][platforms.index(None)])]
             params["branches"] = tuple(bodies * len(platforms))

@@ -157,4 +157,7 @@ def cost_of(instruction: Instruction, module: Module, launches: Mapping[str, int
         # Every pass of the sorting network reads and writes all of the arrays.
         cost["launches"] = passes = launches[re.sub(r"\W", "_", root.name)]
         cost["memory_bytes"] += 2 * (passes - 1) * _written(root)
+        # It sorts in place, so an array that is needed again is copied first.
+        for kept in (own for own in instruction.operands if own.last_user != instruction.name):
+            cost.add(Cost(launches=1, memory_bytes=2 * kept.shape.nbytes))
     return cost

@@ -99,7 +99,7 @@ class Structure:
         costs: defaultdict[Place, Cost] = defaultdict(Cost)
         for place, cost, times in self._walk(self._module.entry, 1, (), trips):
             costs[place].add(cost, times)
-        for _, size, steps in trips.kernels:
+        for size, steps in trips.kernels:
             cost = Cost(steps=1, standard_steps=max(size / STANDARD_SIZE, 1))
             place = Place(self._name, ("the kernel",), f"steps of {size} variables")
             costs[place].add(cost, longest_chain(steps))
