@@ -19,8 +19,7 @@ class Tuning(NamedTuple):
     working_sets: tuple[tuple[int, int], ...]  # from so many variables on, this size
     lanes: int  # working sets that are solved side by side
     pace: Pace
-    few: int  # up to so many problems go at the next pace instead
-    pace_of_few: Pace
+    pace_of_few: Pace | None  # for a batch of so few problems that steps and launches set its time
     tile_height: int  # rows
     tile_width: int  # columns
     tile_values: int  # in all the strips of one turn of a product's loop
@@ -40,8 +39,7 @@ CPU = Tuning(
     working_sets=((0, 512), (20_000, 1024)),
     lanes=1,
     pace=Pace(0.15, 20_000, 0),
-    few=0,
-    pace_of_few=Pace(0.15, 20_000, 0),
+    pace_of_few=None,
     tile_height=1024,
     tile_width=128,
     tile_values=1 << 18,
@@ -61,11 +59,10 @@ ACCELERATOR = Tuning(
     working_sets=((0, 1024),),
     lanes=128,
     pace=Pace(0.15, 512, 0),
-    few=4,
     pace_of_few=Pace(0.25, 352, 32),
     tile_height=65536,
     tile_width=512,
-    tile_values=1 << 28,
+    tile_values=1 << 27,
     stored_rows=32768,
     stored_tile=4096,
     value_cost=0.0032,

@@ -172,3 +172,17 @@ def test_a_fit_and_its_gradient_work_under_strict_settings():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         slopes = quick_jit(jax.vmap(jax.grad(loss)))(np.float32([1.0]))
     assert slopes[0] == pytest.approx((peer(1.001) - peer(0.999)) / 0.002, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "kernel"),
+    [
+        ("fit_svc", 2, jaxsmo.kernels.Polynomial(degree=0)),
+        ("fit_nu_svr", 2, jaxsmo.kernels.Constant(0.0)),
+        ("fit_one_class", 1, jaxsmo.kernels.Laplacian(0.0)),
+    ],
+)
+def test_a_constant_kernel_on_the_fewest_rows_gives_a_constant_model(name, rows, kernel):
+    data = np.arange(rows)[:, None], np.array([-1, 1])
+    fit = getattr(jaxsmo, name)(*data[:rows], kernel=kernel)
+    assert fit.converged and fit.decision_function([[0.0], [7.0]]).tolist() == [0, 0]

@@ -16,6 +16,8 @@ from jaxsmo.kernels import Kernel, is_built_in, parts
 _COLUMNS_PER_ROW, _USUAL_COLUMNS = 4, 10_000
 # In multiply-adds: one column of a termwise kernel, and a user's formula.
 _TERM_WORK, _UNKNOWN_WORK = 3, 200
+# Past this many problems, reading their squares for a Newton step costs more than it saves.
+_FEW_PROBLEMS = 4
 # A tile has at least this many rows and columns, however much memory each of them takes.
 _NARROWEST = 8
 
@@ -45,7 +47,7 @@ def lay_out(
 ) -> Layout:
     """Return the layout for a (problems, variables) batch, each over `length` rows."""
     tuning, (count, variables) = target.tuning, shape
-    pace = tuning.pace_of_few if count <= tuning.few else tuning.pace
+    pace = (tuning.pace_of_few if count <= _FEW_PROBLEMS else None) or tuning.pace
     if variables <= tuning.whole:
         size = rounded_up(variables, tuning.grain)
     else:

@@ -27,9 +27,7 @@ class Batch(NamedTuple):
     problem: DualProblem
     rows: AnyArray  # (B, r) numbers of data rows
     diagonal: AnyArray  # (B, r) the size of each row's value with itself, or a bound on it
-    scale: (
-        AnyArray  # (B, r) such that the steps' value (i, j) is rounded by epsilon · scaleᵢ · scaleⱼ
-    )
+    scale: AnyArray  # (B, r) the steps' value (i, j) is rounded by epsilon · scaleᵢ · scaleⱼ
     tol: AnyArray  # (B,) the gap that counts as converged
     aim: AnyArray  # (B,) the gap to solve to
     max_steps: AnyArray  # (B,)

@@ -15,9 +15,8 @@ PLAIN_LOOP = "JAXSMO_PLAIN_LOOP"
 # The compute capabilities that the kernel is known to compile for. Below them it aborts the process
 # in LLVM, and JAX 0.10 gives every kernel an instruction that came with 9.0.
 _OLDEST, _NEWEST = 8.0 if jax.__version_info__ >= (0, 11) else 9.0, 12.0
-# A card that is only described shows nothing but its name, and Mosaic then assumes 9.0. So these
-# are the names of cards that have at least that.
-_SUITABLE_NAMES = re.compile(r"\b(G?H(20|[128]00)|G?B[123]00|RTX ?(50[5-9]0|PRO))\b")
+# A card that is only described shows nothing but its name, and Mosaic then assumes a Hopper.
+_HOPPERS = re.compile(r"\bG?H(20|[128]00)\b")
 
 
 class Target(NamedTuple):
@@ -40,7 +39,7 @@ def target_for(platform: str, name: str) -> Target:
     may_launch = platform in ("gpu", "cuda") and os.environ.get(PLAIN_LOOP, "0") in ("", "0")
     if may_launch:
         attached = [device for device in jax.local_devices() if device.device_kind == name]
-        may_launch = _runs_kernel(attached[0]) if attached else bool(_SUITABLE_NAMES.search(name))
+        may_launch = _runs_kernel(attached[0]) if attached else bool(_HOPPERS.search(name))
     return Target(ACCELERATOR, "launched" if may_launch else "counted")
 
 
