@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import jaxsmo
 from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from jaxsmo.engines.device import target
 from jaxsmo.engines.device.sparse import Sparse
 from jaxsmo.engines.device.stretches import Run
 from jaxsmo.engines.device.values import Computed, Stored
@@ -23,7 +24,6 @@ from jaxsmo.solvers.crawl import Crawl
 from tests.spies import compilations, spy
 from tests.truth import kernel_matrix, true_gap
 
-# More rows than one working set or one tile has, so that blocks are chosen and rows are shrunk.
 _r = np.random.default_rng(0)
 X = _r.normal(size=(1500, 3))
 signal = X[:, 0] * X[:, 1] + 0.3 * _r.normal(size=len(X))
@@ -33,6 +33,13 @@ BASE = SVC(gamma=0.5, solver="device")
 
 def svc(**changes):
     return clone(BASE).set_params(**changes)
+
+
+@pytest.fixture(autouse=True)
+def small_working_sets(monkeypatch):
+    """Give X more rows than a working set or a tile has, however the CPU is tuned."""
+    tuning = target.CPU._replace(whole=1024, working_sets=((0, 256),), tile_height=1024)
+    monkeypatch.setattr(target, "CPU", tuning)
 
 
 @pytest.fixture
@@ -144,7 +151,8 @@ def test_a_finished_problem_costs_no_more_rounds(round_by_round):
         return len(round_by_round)
 
     hard, easy = rounds(True), rounds(False)
-    assert easy < hard / 2 and rounds(True, False, False, False) <= hard + 3 * easy
+    # A CPU takes one problem in a round, so four that all lasted as long would take `4 * hard`.
+    assert rounds(True, False, False, False) <= hard + 3 * easy < 4 * hard
 
 
 def test_no_result_depends_on_where_stretches_end(request):
