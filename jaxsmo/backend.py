@@ -26,10 +26,9 @@ T = TypeVar("T")
 AXIS = "devices"
 SPLIT, COPIED = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
 
-# Share of the device's memory that kernel values may take unless the user names a size.
-_CACHE_SHARE = 0.25
-# The most that they may take of an accelerator's, whose rows and tiles need the rest.
-_MOST_CACHE_SHARE = 0.5
+# The shares of memory that kernel values take unless the user names a size, and at most. An
+# accelerator's pool is this process's own, but its rows and tiles need room there too.
+_HOST_CACHE_SHARES, _ACCELERATOR_CACHE_SHARES = (0.25, 1.0), (1 / 3, 0.5)
 # Assumed where the system does not report its memory.
 _UNKNOWN_MEMORY = 4 << 30
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -224,11 +223,10 @@ class Backend:
 
     def cache_bytes(self, megabytes: float | None = None) -> int:
         """Return each device's budget for stored kernel values."""
+        usual, most = _HOST_CACHE_SHARES if self.is_cpu else _ACCELERATOR_CACHE_SHARES
         if megabytes is None:
-            return int(_CACHE_SHARE * self.memory())
-        return int(
-            min(megabytes * 2**20, (1 if self.is_cpu else _MOST_CACHE_SHARE) * self.memory())
-        )
+            return int(usual * self.memory())
+        return int(min(megabytes * 2**20, most * self.memory()))
 
 
 # The host's memory and cores, which are known even where JAX has no CPU back end.
