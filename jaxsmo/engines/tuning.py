@@ -36,7 +36,7 @@ class Tuning(NamedTuple):
 CPU = Tuning(
     whole=1536,
     grain=32,
-    working_sets=((0, 512), (20_000, 1024)),
+    working_sets=((0, 512), (20_000, 1024), (40_000, 2048)),
     lanes=1,
     pace=Pace(0.15, 20_000, 0),
     pace_of_few=None,

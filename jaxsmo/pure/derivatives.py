@@ -29,7 +29,7 @@ from jaxsmo.qp.problem import DualProblem
 SETTLED = 1e-3
 # The free variables are gathered into the smallest of these that holds them, and factorised.
 # More than the last are left to conjugate gradients, which store no matrix.
-DIRECT_SIZES = (256, 1024, 2048)
+DIRECT_SIZES = (256, 512, 1024, 2048)
 # Many free variables mean a narrow kernel, whose matrix needs far fewer iterations than this.
 _MOST_ITERATIONS = 2000
 # An eigenvalue within this many times its rounding error is taken to be zero.

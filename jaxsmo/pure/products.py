@@ -20,7 +20,7 @@ _TILE_VALUES, _TILE_WIDTH = 1 << 18, 256
 _MOST_STRIPS = 16
 # Up to these many columns, distances by differences cost no more than by dot products, and little
 # enough for a check.
-_VERY_NARROW, _NARROW = 8, 32
+_VERY_NARROW, _NARROW = 5, 32
 # Past this magnitude, dot products leave the solver's steps too few digits.
 _CANCELLING = 10.0
 # Rows whose median is the centre. It need only be roughly central, and unmoved by a wild row.
