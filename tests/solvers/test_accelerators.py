@@ -226,7 +226,7 @@ def test_a_searchs_threads_and_cache_follow_its_device(gpu, nothing_set, monkeyp
     batches, solves = spy(monkeypatch, Batch, "solve"), spy(monkeypatch, batch, "solve")
     for device, threads, budget in (
         (None, thread_count(HOST), HOST.cache_bytes() // thread_count(HOST)),
-        ("gpu", 1, 1 << 28),
+        ("gpu", 1, (1 << 30) // 3),
     ):
         jaxsmo.cross_val_score(SVC(), X, y, cv=[(rows[:1600], rows[1600:])], device=device)
         source, _, settings = solves[-1].arguments
