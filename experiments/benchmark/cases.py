@@ -28,6 +28,7 @@ class Case:
     task: str = "fit"  # a key of `tasks.TASKS`
     options: dict[str, Any] = field(default_factory=dict)  # of the task
     own: dict[str, Any] = field(default_factory=dict)  # parameters for jaxsmo alone
+    dtype: str | None = None  # of the rows that every contestant gets, in place of its own
     peers: tuple[str, ...] = _LARGE
     baseline: str | None = None  # the case with whose time this one's is compared
     groups: tuple[str, ...] = ()
@@ -128,6 +129,30 @@ def _held_out() -> Iterator[Case]:
     yield Case("sector", Stored("sector", is_sparse=True), _rbf(10, 0.5))
 
 
+def _everyday() -> Iterator[Case]:
+    """Calls as people commonly make them: embeddings, pipelines, small data and short scripts."""
+    embeddings = Stored("debian-minilm", "unit")
+    minilm = Case("minilm", embeddings, {"C": 3}, dtype="float32")
+    yield minilm
+    yield Case("minilm-svr", replace(embeddings, target="size"), {}, "SVR", dtype="float32")
+    yield replace(minilm, name="minilm-probability", task="probability")
+    yield Case("letter-500", Stored("letter", "pm1", rows=500), _rbf(16, 1), peers=_SMALL)
+    scaled = {"has_scaler": True}
+    yield Case(
+        "scaled-permutation",
+        Stored("heart_scale", includes_test=True),
+        {},
+        task="permutation",
+        options=scaled | {"n_permutations": 200, "scoring": "roc_auc"},
+        peers=_SEARCHED,
+    )
+    data, task = Stored("svmguide3", rows=1000), "leave one out"
+    yield Case("scaled-leave-one-out", data, {}, task=task, options=scaled, peers=_SEARCHED)
+    for rows in (1000, 10_000):
+        data = Stored("a9a", rows=rows)
+        yield Case(f"script-{rows}", data, _A9A.params, task="script", peers=_SMALL)
+
+
 def _sweep() -> Iterator[Case]:
     """C from 0.01 to 10,000, and gamma two decades either side of a good value."""
     middling = Case("a9a", Stored("a9a", rows=8000), _A9A.params)
@@ -204,6 +229,7 @@ CASES = [
         _clusters("half-million", Clusters(500_000, 20), peers=()),
     ),
     *_grouped("held-out", *_held_out()),
+    *_grouped("everyday", *_everyday()),
     *_grouped("sweep", *_sweep()),
     *_grouped("growth", *_growth()),
     *_grouped("compilation", *_compilation()),

@@ -91,6 +91,9 @@ def _pair_weights(dual_coef: Array, owners: Array, label: int) -> Array:
 
 def _gaps(model: Any, X: Any, y: Array, checked: Array) -> Iterator[float]:
     params, support, dual_coef = model.get_params(), model.support_, _dense(model.dual_coef_)
+    if params.get("gamma") == "scale":
+        variance = (X * X).mean() - X.mean() ** 2
+        params = params | {"gamma": 1 / (X.shape[1] * variance)}
     is_classifier = hasattr(model, "classes_")
     labels = np.searchsorted(model.classes_, y) if is_classifier else np.zeros(len(y), int)
     count = labels.max() + 1

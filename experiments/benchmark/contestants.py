@@ -52,7 +52,7 @@ class Contestant:
         return OneVsRestClassifier(model, n_jobs=self.jobs)
 
     def model_selection(self) -> Any:
-        """Return the module that has `GridSearchCV` and `permutation_test_score`."""
+        """Return the module that has `GridSearchCV` and the functions that cross-validate."""
         return importlib.import_module("jaxsmo" if self.is_ours else "sklearn.model_selection")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 # Scores are taken on at most this many test rows.
 TEST_ROWS = 10_000
+_SIZES = ("sizes", "sizes_test")
 
 
 class Split(NamedTuple):
@@ -26,6 +27,12 @@ def _scaling(name: str, X: Any) -> tuple[Any, Any]:
     return (X.mean(0), X.std(0)) if name == "std" else (0.0, {"/255": 255.0}[name])
 
 
+def _unit_rows(X: Any) -> Any:
+    """Normalise each row in float32, so that a contestant given float32 loses nothing."""
+    X = X.astype(np.float32)
+    return (X / np.linalg.norm(X, axis=1, keepdims=True)).astype(float)
+
+
 def _relabel(name: str, y: Any, training: Any) -> Any:
     if name == "largest class":
         classes, counts = np.unique(training, return_counts=True)
@@ -38,10 +45,11 @@ class Stored:
     """`NAME.npz` with X, y, X_test and y_test, or `NAME.svm.gz` and `NAME.test.svm.gz`."""
 
     name: str
-    scaling: str | None = None  # "pm1", "std" or "/255"; fitted to the training rows
+    scaling: str | None = None  # "pm1", "std" or "/255", fitted to the training rows; or "unit"
     rows: int | None = None  # keep only the first of the training rows
-    target: str | None = None  # "parity", "largest class" or "/1e5"
+    target: str | None = None  # "parity", "largest class", "/1e5", or "size" from the array `sizes`
     is_sparse: bool = False
+    includes_test: bool = False  # whether the test rows are training rows too
 
     def files(self, folder: Path) -> list[Path]:
         endings = (".svm.gz", ".test.svm.gz") if self.is_sparse else (".npz",)
@@ -57,14 +65,20 @@ class Stored:
         else:
             with np.load(self.files(folder)[0]) as arrays:
                 X, y, X_test, y_test = (arrays[field] for field in Split._fields)
+                if self.target == "size":
+                    y, y_test = (arrays[name][:, 0].astype(float) for name in _SIZES)
+            if self.includes_test:
+                X, y = np.concatenate([X, X_test]), np.concatenate([y, y_test])
         X, y = X[: self.rows].astype(float), y[: self.rows]
         X_test, y_test = X_test[:TEST_ROWS].astype(float), y_test[:TEST_ROWS]
-        if self.scaling:
+        if self.scaling == "unit":
+            X, X_test = _unit_rows(X), _unit_rows(X_test)
+        elif self.scaling:
             centre, spread = _scaling(self.scaling, X)
             for matrix in (X, X_test):  # in place, so as not to count towards peak memory
                 matrix -= centre
                 matrix /= np.where(spread > 0, spread, 1)
-        if self.target:
+        if self.target and self.target != "size":
             y, y_test = _relabel(self.target, y, y), _relabel(self.target, y_test, y)
         return Split(X, y, X_test, y_test)
 

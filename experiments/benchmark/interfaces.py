@@ -1,4 +1,4 @@
-"""Tasks for jaxsmo's other ways to train: the textbook call, pure functions, the command line."""
+"""Tasks for jaxsmo's other ways to train: the textbook call, pure functions, whole processes."""
 
 import os
 import subprocess
@@ -24,6 +24,15 @@ from experiments.benchmark.tasks import Unfloored
 _JUDGED = 200
 # A gradient is of the loss on at most this many test rows, and a quarter as many as were fitted.
 _HELD_OUT = 2000
+# A short script, and the number of test rows that it predicts.
+_SCRIPT = """
+import sys
+import numpy as np
+from {module} import SVC
+data = np.load(sys.argv[1])
+np.save(sys.argv[2], {model!r}.fit(data["X"], data["y"]).predict(data["X_test"]))
+"""
+_PREDICTED = 2000
 
 
 class _Bare(Unfloored):
@@ -159,6 +168,28 @@ class Searchlight(Function):
 
     def gap(self) -> tuple[float, bool]:
         return super().gap()[0], len(self.columns) < 2 * _JUDGED
+
+
+class Script(Unfloored):
+    """A whole Python process that imports the library, fits, and predicts 2,000 rows."""
+
+    is_a_process = True
+
+    def prepare(self) -> None:
+        self._scratch = tempfile.TemporaryDirectory()
+        rows, self.output = (Path(self._scratch.name, name) for name in ("rows.npz", "labels.npy"))
+        np.savez(rows, X=self.X, y=self.y, X_test=self.X_test[:_PREDICTED])
+        code = _SCRIPT.format(module=self.contestant.module, model=self.template)
+        self.command = [sys.executable, "-c", code, str(rows), str(self.output)]
+
+    def run(self) -> None:
+        subprocess.run(self.command, check=True)
+
+    def score(self) -> float:
+        return float(np.mean(np.load(self.output) == self.data.y_test[:_PREDICTED]))
+
+    def gap(self) -> None:
+        return None
 
 
 class Command(Unfloored):

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ class Race:
             self._repeat(remote, entry)
             for method in ("score", "gap", "floor"):
                 entry |= remote.call(_UNTIMED_LIMIT, method)
-        shared = repr((case.data, case.model, case.params, case.task, case.options, case.peers))
+        shared = repr(replace(case, name="", own={}, baseline=None, groups=()))
         if shared not in self._seen:
             self._seen[shared] = self._run_peers(case)
         about = ("name", "groups", "model", "params", "task", "baseline")

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import clone, is_outlier_detector
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.model_selection import LeaveOneOut
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -23,9 +25,13 @@ class Fit:
 
     def __init__(self, case: Case, contestant: Contestant, data: Split) -> None:
         self.case, self.contestant, self.data = case, contestant, data
-        self.X, self.X_test = (X.astype(contestant.dtype, copy=False) for X in data[::2])
+        dtype = case.dtype or contestant.dtype
+        self.X, self.X_test = (X.astype(dtype, copy=False) for X in data[::2])
         self.y = data.y
         self.template = self.model = contestant.estimator(case)
+        self.options = dict(case.options)
+        if self.options.pop("has_scaler", False):
+            self.template = make_pipeline(StandardScaler(), self.template)
         self.prepare()
 
     def prepare(self) -> None:
@@ -98,16 +104,28 @@ class Unfloored(Fit):
         return None
 
 
+class Probability(Unfloored):
+    """Fit with `probability=True`."""
+
+    def _fresh(self) -> Any:
+        return super()._fresh().set_params(probability=True)
+
+
+class Calibration(Unfloored):
+    """A peer's way to probabilities. The score and the gap are those of the SVM within."""
+
+    def run(self) -> None:
+        calibrated = CalibratedClassifierCV(self._fresh(), cv=_FOLDS, ensemble=False)
+        self.model = calibrated.fit(self.X, self.y).calibrated_classifiers_[0].estimator
+
+
 class Grid(Unfloored):
     """Search a grid by cross-validation and refit. The gap and the score are the refit's."""
 
     def prepare(self) -> None:
-        self.search, self.grid = self.contestant.model_selection().GridSearchCV, {}
-        has_scaler = self.case.options.get("has_scaler", False)
-        for name, values in self.case.options["grid"].items():
-            self.grid["svc__" * has_scaler + name] = values
-        if has_scaler:
-            self.template = make_pipeline(StandardScaler(), self.template)
+        self.search = self.contestant.model_selection().GridSearchCV
+        prefix = "svc__" if hasattr(self.template, "steps") else ""
+        self.grid = {prefix + name: values for name, values in self.options["grid"].items()}
 
     def _fresh(self) -> Any:
         return self.search(self.template, self.grid, cv=_FOLDS, n_jobs=self.contestant.jobs)
@@ -123,23 +141,41 @@ class Grid(Unfloored):
         return "best " + ", ".join(f"{key.removeprefix('svc__')}={value:g}" for key, value in best)
 
 
-class Permutation(Unfloored):
-    """Test a cross-validated score against those of 1,000 shuffled targets."""
+class _CrossValidation(Unfloored):
+    """A task whose result is a score that it has `found`, and no model."""
 
-    def prepare(self) -> None:
-        self.test = self.contestant.model_selection().permutation_test_score
-
-    def run(self) -> None:
-        options = {"n_permutations": 1000} | self.case.options
-        self.found, _, self.p_value = self.test(
-            self.template, self.X, self.y, cv=_FOLDS, n_jobs=self.contestant.jobs, **options
-        )
+    found: float
 
     def score(self) -> float:
         return float(self.found)
 
     def gap(self) -> None:
         return None
+
+
+class LeftOut(_CrossValidation):
+    """Score each row by a model of all the others."""
+
+    def prepare(self) -> None:
+        self.validate = self.contestant.model_selection().cross_val_score
+
+    def run(self) -> None:
+        self.found = self.validate(
+            self.template, self.X, self.y, cv=LeaveOneOut(), n_jobs=self.contestant.jobs
+        ).mean()
+
+
+class Permutation(_CrossValidation):
+    """Test a cross-validated score against those of shuffled targets, by default 1,000."""
+
+    def prepare(self) -> None:
+        self.test = self.contestant.model_selection().permutation_test_score
+
+    def run(self) -> None:
+        options = {"n_permutations": 1000} | self.options
+        self.found, _, self.p_value = self.test(
+            self.template, self.X, self.y, cv=_FOLDS, n_jobs=self.contestant.jobs, **options
+        )
 
     def remark(self) -> str:
         return f"p={self.p_value:.3f}"

@@ -19,14 +19,17 @@ TASKS: dict[str, tuple[type[tasks.Fit], type[tasks.Fit]]] = {
     "fit": (tasks.Fit, tasks.Fit),
     "predict": (tasks.Predict, tasks.Predict),
     "predict one": (tasks.PredictOne, tasks.PredictOne),
+    "probability": (tasks.Probability, tasks.Calibration),
     "grid": (tasks.Grid, tasks.Grid),
     "permutation": (tasks.Permutation, tasks.Permutation),
+    "leave one out": (tasks.LeftOut, tasks.LeftOut),
     "refits": (tasks.Refits, tasks.Refits),
     "sizes": (tasks.Sizes, tasks.Sizes),
     "smo": (interfaces.Textbook, tasks.Fit),
     "function": (interfaces.Function, tasks.Fit),
     "jit": (interfaces.Transformed, tasks.Fit),
     "searchlight": (interfaces.Searchlight, interfaces.Searchlight),
+    "script": (interfaces.Script, interfaces.Script),
     "command": (interfaces.Command, tasks.Fit),
 }
 

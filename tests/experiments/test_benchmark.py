@@ -35,7 +35,8 @@ def test_a_whole_run_and_its_table_from_the_file(tmp_path):
 TINY = Clusters(80, 5, test_rows=50)
 OPTIONS = {
     "grid": {"grid": {"C": [0.01, 1], "gamma": [0.1]}, "has_scaler": True},
-    "permutation": {"n_permutations": 3},
+    "permutation": {"n_permutations": 3, "has_scaler": True, "scoring": "roc_auc"},
+    "leave one out": {"has_scaler": True},
     "searchlight": {"count": 4, "columns": 3},
 }
 
@@ -151,6 +152,30 @@ def test_scaling_is_fitted_to_the_training_rows(tmp_path):
     data = Stored("set", "pm1", rows=3, target="largest class").load(tmp_path)
     assert data.X.tolist() == [[-1, 0], [1, 0], [0, 0]] and data.X_test.tolist() == [[1.55, -7]]
     assert data.y.tolist() == [0, 1, 1] and data.y_test.tolist() == [0]
+
+
+def test_embeddings_are_normalised_in_float32_and_test_rows_can_join_them(tmp_path):
+    X, y, sizes = np.array([[3, 4], [0, 2], [1, 1]], np.float16), np.arange(3), np.eye(3) + 5
+    np.savez(
+        tmp_path / "set.npz",
+        X=X[:2],
+        y=y[:2],
+        sizes=sizes[:2],
+        X_test=X[2:],
+        y_test=y[2:],
+        sizes_test=sizes[2:],
+    )
+    data = Stored("set", "unit", target="size", includes_test=True).load(tmp_path)
+    np.testing.assert_allclose(data.X, [[0.6, 0.8], [0, 1], [0.5**0.5] * 2], rtol=1e-6)
+    assert (data.X.astype(np.float32) == data.X).all()
+    assert data.y.tolist() == [6, 5, 5] and data.y_test.tolist() == [5]
+
+
+def test_a_case_can_set_everyones_dtype_and_leave_gamma_to_the_data(tmp_path):
+    one = worker.Worker()
+    one.prepare(cases.Case("tiny", TINY, {}, dtype="float32"), ours("cpu"), tmp_path, 0)
+    one.task.run()
+    assert one.task.X.dtype == np.float32 and one.gap()["gap"] <= cases.TOL
 
 
 def test_the_data_folder_has_every_file(data_folder):
