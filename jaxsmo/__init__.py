@@ -16,7 +16,7 @@ _HOMES = {
     "OneClassSVM": "estimators.svm",
     "smo": "models.textbook",
     "PairwiseSMO": "solvers.pairwise",
-    "Rule": "pairs.rules",
+    "Rule": "core.rules",
     "Status": "qp.solution",
     "fit_svc": "pure.fit",
     "fit_ovr": "pure.fit",
@@ -27,7 +27,7 @@ _HOMES = {
     "solve_dual": "pure.fit",
     "chunked": "pure.chunks",
     "Fit": "pure.fitted",
-    "fit_across_hosts": "estimators.hosts",
+    "fit_across_hosts": "estimators.several_hosts",
     "tune": "search.tuning",
     "GridSearchCV": "search.grid",
     "cross_val_score": "search.validation",
@@ -37,13 +37,15 @@ _HOMES = {
     "save": "files.model",
     "load": "files.model",
 }
-_MODULES = {"kernels": "kernels", "rules": "pairs.rules", "plots": "plots"}
+_MODULES = {"kernels": "kernels", "rules": "core.rules", "plots": "plots"}
 __all__ = [*_HOMES, *_MODULES]
 
 if TYPE_CHECKING:
     from jaxsmo import kernels as kernels
     from jaxsmo import plots as plots
-    from jaxsmo.estimators.hosts import fit_across_hosts as fit_across_hosts
+    from jaxsmo.core import rules as rules
+    from jaxsmo.core.rules import Rule as Rule
+    from jaxsmo.estimators.several_hosts import fit_across_hosts as fit_across_hosts
     from jaxsmo.estimators.svm import SVC as SVC
     from jaxsmo.estimators.svm import SVR as SVR
     from jaxsmo.estimators.svm import NuSVC as NuSVC
@@ -52,8 +54,6 @@ if TYPE_CHECKING:
     from jaxsmo.files.model import load as load
     from jaxsmo.files.model import save as save
     from jaxsmo.models.textbook import smo as smo
-    from jaxsmo.pairs import rules as rules
-    from jaxsmo.pairs.rules import Rule as Rule
     from jaxsmo.pure.chunks import chunked as chunked
     from jaxsmo.pure.fit import fit_nu_svc as fit_nu_svc
     from jaxsmo.pure.fit import fit_nu_svr as fit_nu_svr

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
-from jaxsmo.backend import Backend
 from jaxsmo.gram import remote
+from jaxsmo.runtime.backend import Backend
 
 
 def pretend(monkeypatch, platform):

@@ -169,14 +169,14 @@ def score_of_row(y, scores, row, sample_weight=None):
 
 
 @every_case
-@pytest.mark.parametrize("is_crowded", [False, True])
-def test_in_a_search(case, is_crowded):
+@pytest.mark.parametrize("has_many_folds", [False, True])
+def test_in_a_search(case, has_many_folds):
     """A few folds start from each other, and very many small ones share one call."""
     (name, value), (X, y, weight) = case.setting, case.data
     rows, scored = np.split(np.arange(len(X)), [case.count])
-    copies = 44 if is_crowded and case.count == SMALL else 1
+    copies = 44 if has_many_folds and case.count == SMALL else 1
     folds = [(np.roll(rows, shift), scored) for shift in range(copies)]
-    folds.insert(copies if is_crowded else 0, (rows[5:], scored))
+    folds.insert(copies if has_many_folds else 0, (rows[5:], scored))
     scoring = {
         str(row): make_scorer(score_of_row, response_method=case.method, row=row)
         for row in range(SCORED)

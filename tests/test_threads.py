@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from jaxsmo.threads import Pool, free_cores, side_by_side
+from jaxsmo._util.threads import Pool, free_cores, side_by_side
 
 SCRIPT = """
 import threading
@@ -36,7 +36,7 @@ def test_pieces_come_back_in_order_under_the_callers_error_state(count, threads)
 
 
 def test_a_core_is_not_free_while_another_thread_works(monkeypatch):
-    monkeypatch.setattr("jaxsmo.threads._busy", set())  # another test's threads may linger
+    monkeypatch.setattr("jaxsmo._util.threads._busy", set())  # another test's threads may linger
     has_begun, may_end = threading.Event(), threading.Event()
     with Pool(1) as pool:
         own = pool.submit(lambda: (free_cores(99), has_begun.set(), may_end.wait(30))[0])

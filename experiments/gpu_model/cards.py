@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
-from jaxsmo.backend import AXIS, COPIED
+from jaxsmo.runtime.backend import AXIS, COPIED
 
 MULTIPROCESSORS = 132
 # JAX takes three quarters of a card's 80 GB as its pool.

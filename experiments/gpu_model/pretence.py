@@ -6,8 +6,8 @@ from typing import Any
 from unittest import mock
 
 from experiments.gpu_model import cards
-from jaxsmo.backend import Backend
 from jaxsmo.engines.device import target
+from jaxsmo.runtime.backend import Backend
 
 # Takes a backend, a function, its arguments and its static keywords, and returns its result.
 Runner = Callable[[Backend, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]

@@ -17,7 +17,7 @@ from experiments.gpu_model.costs import STANDARD_SIZE, Cost
 from experiments.gpu_model.loops import TAG, Sites, Trips
 from experiments.gpu_model.operations import cost_of
 from experiments.gpu_model.storage import as_stored, stand_in
-from jaxsmo.compiler import cpu_options
+from jaxsmo.runtime.xla import cpu_options
 
 
 class Place(NamedTuple):

@@ -17,8 +17,8 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from experiments.gpu_model.costs import Cost
 from experiments.gpu_model.pretence import pretending, run_here
 from experiments.gpu_model.program import Place, Program, signature
-from jaxsmo.backend import Backend
-from jaxsmo.compiler import jitted
+from jaxsmo.runtime.backend import Backend
+from jaxsmo.runtime.xla import jitted
 
 _PROGRAMS: dict[Hashable, Program] = {}
 _LINK = Place("the link")

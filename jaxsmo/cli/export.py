@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
+from jaxsmo._util.writing import atomic
 from jaxsmo.cli import paths
 from jaxsmo.files import libsvm_model, roles, steps
 from jaxsmo.files.model import load
-from jaxsmo.writing import atomic
 
 
 def _check_range_file(path: str, options: Namespace) -> None:

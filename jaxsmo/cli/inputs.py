@@ -6,10 +6,10 @@ from typing import Any
 
 from sklearn.base import is_classifier, is_regressor
 
-from jaxsmo.backend import Backend
 from jaxsmo.files import steps
 from jaxsmo.files.model import load
 from jaxsmo.files.reading import Reading
+from jaxsmo.runtime.backend import Backend
 
 
 def reading(options: Namespace, svm: Any) -> Reading:

@@ -2,8 +2,8 @@
 
 import os
 
+from jaxsmo._util.writing import check_writable, is_stream
 from jaxsmo.files.model import SIGNATURE_BYTES, format_of
-from jaxsmo.writing import check_writable, is_stream
 
 
 def check_output(path: str, *others: str | None) -> None:

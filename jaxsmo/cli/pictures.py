@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jaxsmo.writing import atomic, check_writable
+from jaxsmo._util.writing import atomic, check_writable
 
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg")
 

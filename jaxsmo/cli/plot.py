@@ -5,7 +5,7 @@ from argparse import Namespace
 from sklearn.base import is_classifier, is_regressor
 
 from jaxsmo import plots
-from jaxsmo.arrays import is_sparse
+from jaxsmo._util.arrays import is_sparse
 from jaxsmo.cli import inputs, paths, pictures
 from jaxsmo.cli.quality import as_known
 from jaxsmo.files import data, steps, widths

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
+from jaxsmo._util.writing import atomic
 from jaxsmo.cli import inputs, paths, report
 from jaxsmo.cli.quality import Tally
 from jaxsmo.files import data, widths, words
 from jaxsmo.models.multiclass import class_pairs
-from jaxsmo.writing import atomic
 
 # A spreadsheet runs a cell that starts so, unless it is just a number.
 _FORMULA = re.compile(r"(?![-+]?[0-9.]+(e[-+]?[0-9]+)?$)(\s*[-+=@＝＋－＠].|[\t\r])", re.DOTALL)

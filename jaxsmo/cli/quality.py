@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier, is_regressor
 
-from jaxsmo.arrays import Indices
+from jaxsmo._util.arrays import Indices
 from jaxsmo.files import cells, words
 
 

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jaxsmo.backend import Backend
-from jaxsmo.writing import descriptor
+from jaxsmo._util.writing import descriptor
+from jaxsmo.runtime.backend import Backend
 
 # A longer list is cut short on the screen; JSON has all of it.
 _LISTED = 12

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.loops import Whole, Window
+from jaxsmo.core.loops import Whole, Window
 from jaxsmo.qp.problem import DualProblem
 
 # An extrapolation is at most this many times the movement, whose rounding it multiplies too.

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
+from jaxsmo.core import scores
 from jaxsmo.core.extrapolation import Position, extrapolate
-from jaxsmo.loops import ALL, Measure, Span, Whole, Window, write
-from jaxsmo.pairs import scores
-from jaxsmo.pairs.update import Row, as_row, take_step
-from jaxsmo.qp.optimality import Freedom
+from jaxsmo.core.loops import ALL, Measure, Span, Whole, Window, write
+from jaxsmo.core.update import Row, as_row, take_step
+from jaxsmo.qp.optimality import Masks
 from jaxsmo.qp.problem import DualProblem
 
 # Pair steps between extrapolations. Shorter runs show the valley less clearly, and an
@@ -32,7 +32,7 @@ class Iterate(NamedTuple):
     errors: AnyArray  # (m,)
     steps: AnyArray  # ()
     # Only a windowed span keeps the masks, because it can update single entries cheaply.
-    free: Freedom | None = None
+    masks: Masks | None = None
     memo: Any = None  # of the `Matrix`
 
 
@@ -77,7 +77,7 @@ def _largest(span: Whole, score: Measure, like: Array) -> tuple[Array, Array]:
     return (key & low_bits).astype(jnp.int32), key > low_bits
 
 
-def _masks(problem: DualProblem, beta: Array, dtype: Any, cut: Window) -> Freedom:
+def _masks(problem: DualProblem, beta: Array, dtype: Any, cut: Window) -> Masks:
     """Return which way the variables in `cut` can move, as one vector for each group."""
     beta, lower, upper, groups = cut((beta, problem.lower, problem.upper, list(problem.groups)))
 
@@ -85,12 +85,12 @@ def _masks(problem: DualProblem, beta: Array, dtype: Any, cut: Window) -> Freedo
         members = [can_move & (group != 0) for group in groups] if len(groups) > 1 else [can_move]
         return [jnp.where(member, dtype.type(0), dtype.type(otherwise)) for member in members]
 
-    return Freedom(mask(beta < upper, -np.inf), mask(beta > lower, np.inf))
+    return Masks(mask(beta < upper, -np.inf), mask(beta > lower, np.inf))
 
 
-def _refreshed(problem: DualProblem, beta: Array, cut: Window, free: Freedom) -> Freedom:
-    fresh = _masks(problem, beta, free.rise[0].dtype, cut)
-    written: Freedom = jax.tree.map(lambda old, new: write(old, new, cut.first), free, fresh)
+def _refreshed(problem: DualProblem, beta: Array, cut: Window, masks: Masks) -> Masks:
+    fresh = _masks(problem, beta, masks.up[0].dtype, cut)
+    written: Masks = jax.tree.map(lambda old, new: write(old, new, cut.first), masks, fresh)
     return written
 
 
@@ -110,22 +110,22 @@ def step(matrix: Matrix, problem: DualProblem, goal: Goal, span: Whole, state: I
     # Without windows, keep this to eight fused operations: past that, XLA's CPU runtime schedules
     # them as a graph, which costs more than a step of 256 variables. Hence no separate flag.
     beta, errors, steps, kept, memo = state
-    free = kept or _masks(problem, beta, errors.dtype, Window())
+    masks = kept or _masks(problem, beta, errors.dtype, Window())
 
     def lowest(fall: Array) -> Array:
         return span.reduce("min", lambda cut: cut(errors) + cut(fall))
 
-    low = [lowest(fall) for fall in free.fall]
+    low = [lowest(fall) for fall in masks.low]
     aim = _aim(problem, goal, low)
     i, is_open = _largest(
-        span, lambda cut: scores.violations(cut(errors), cut(free), low, aim), errors
+        span, lambda cut: scores.violations(cut(errors), cut(masks), low, aim), errors
     )
     memo = matrix.fetch(memo, i)
     row_i, error_i = matrix.row(memo, i), span.read(errors, i)
     is_first = len(low) == 1 or span.for_all(span.read(problem.groups[0], i) != 0)
 
     def gains(cut: Window) -> AnyArray:
-        fall = cut(free.fall[0]) if len(low) == 1 else jnp.where(is_first, *cut(free.fall))
+        fall = cut(masks.low[0]) if len(low) == 1 else jnp.where(is_first, *cut(masks.low))
         slope = error_i - cut(errors) - fall
         return scores.gains(slope, row_i(cut), cut(matrix.diagonal), span.read(matrix.diagonal, i))
 
@@ -163,7 +163,7 @@ def descend(
     def run(state: Iterate) -> Iterate:
         if isinstance(span, Span):
             state = state._replace(
-                free=span.loop(partial(_refreshed, problem, state.beta), state.free)
+                masks=span.loop(partial(_refreshed, problem, state.beta), state.masks)
             )
         stop = jnp.minimum(state.steps + RUN, goal.max_steps)
         return span.repeat(advance, state, partial(is_running, stop=stop), RUN)
@@ -175,11 +175,11 @@ def descend(
         beyond, past = extrapolate(problem, past, before, now, end.steps >= 0, span)
         return Iterate(*beyond, *end[2:]), past
 
-    free = None
+    masks = None
     if isinstance(span, Span):
         blank = [jnp.zeros_like(start.errors)] * len(problem.groups)
-        free = Freedom(blank, blank)
-    first = Iterate(*start, np.int32(0), free, memo)
+        masks = Masks(blank, blank)
+    first = Iterate(*start, np.int32(0), masks, memo)
     if extrapolates:
         end, _ = lax.while_loop(
             lambda both: is_running(both[0]), run_and_extrapolate, (first, start)

@@ -12,26 +12,28 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 
-from jaxsmo.arrays import Floats, Indices, row_count, select
-from jaxsmo.backend import Backend, host_memory, is_device_set
+from jaxsmo._util.arrays import Floats, Indices, row_count, select
+from jaxsmo._util.jax_settings import standard_settings
+from jaxsmo._util.memory import host_memory
+from jaxsmo._util.writing import FilePath
+from jaxsmo.engines.placement import Uploads
+from jaxsmo.engines.several_hosts import HostsMatrix, HostsSource
+from jaxsmo.engines.source import Source
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.predictor import Predictor
 from jaxsmo.estimators.progress import progress_bar
 from jaxsmo.gram.base import merged, union
-from jaxsmo.gram.hosts import HostsMatrix, HostsSource
-from jaxsmo.gram.placement import Uploads
 from jaxsmo.gram.remote import DeviceMatrix, accelerator_of
-from jaxsmo.gram.sources import AnyKernel, Source, precomputed, subset
-from jaxsmo.jax_settings import standard_settings
+from jaxsmo.gram.sources import AnyKernel, precomputed, subset
 from jaxsmo.models import outcome
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.runtime.backend import Backend, is_device_set
 from jaxsmo.solvers import batch
 from jaxsmo.solvers.checkpoint import Checkpoint
 from jaxsmo.solvers.on_device import repays_accelerator
 from jaxsmo.solvers.pairwise import PairwiseSMO
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.writing import FilePath
 
 # What a problem, its solution and the model keep for each variable.
 _BYTES_PER_VARIABLE = 64

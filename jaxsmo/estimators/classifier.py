@@ -13,10 +13,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsmo.arrays import Floats, Indices, Mask
+from jaxsmo._util.arrays import Floats, Indices, Mask
+from jaxsmo.engines.source import Source
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM, Task, refuse_if_too_large
-from jaxsmo.gram.sources import Source
 from jaxsmo.models import multiclass, probability
 from jaxsmo.models.expansion import Term
 from jaxsmo.qp.problem import DualProblem

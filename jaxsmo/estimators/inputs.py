@@ -13,13 +13,14 @@ from scipy import sparse
 from sklearn.utils.validation import check_array, column_or_1d
 
 from jaxsmo import kernels
-from jaxsmo.arrays import Floats, Matrix, is_sparse, row_squares
+from jaxsmo._util.arrays import Floats, Matrix, is_sparse, row_squares
+from jaxsmo.core.rules import as_rule
+from jaxsmo.engines.source import Source
 from jaxsmo.estimators.rows import check_rows as check_rows
 from jaxsmo.estimators.rows import has_kernel_object as has_kernel_object
 from jaxsmo.estimators.rows import is_clean
 from jaxsmo.gram.remote import RemoteMatrix, on_host, row_moments
-from jaxsmo.gram.sources import AnyKernel, Source, precomputed
-from jaxsmo.pairs.rules import as_rule
+from jaxsmo.gram.sources import AnyKernel, precomputed
 
 _SCALED_KERNELS = {"rbf": kernels.RBF, "laplacian": kernels.Laplacian, "chi2": kernels.ChiSquared}
 _PLAIN_KERNELS = {"linear": kernels.Linear, "cosine": kernels.Cosine, "tanimoto": kernels.Tanimoto}

@@ -11,16 +11,16 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsmo.arrays import Floats, Matrix, is_sparse
-from jaxsmo.backend import Backend
+from jaxsmo._util.arrays import Floats, Matrix, is_sparse
+from jaxsmo._util.forks import is_xla_lost
+from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo.estimators import inputs
-from jaxsmo.forks import is_xla_lost
 from jaxsmo.gram.remote import accelerator_of
 from jaxsmo.gram.sources import AnyKernel
-from jaxsmo.jax_settings import standard_settings
 from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.models.expansion import Expansion, Term
 from jaxsmo.pure.fitted import Fit, from_expansion
+from jaxsmo.runtime.backend import Backend
 
 
 @dataclass

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM, Task, refuse_if_too_large
 from jaxsmo.qp.problem import DualProblem

@@ -8,9 +8,9 @@ from scipy import sparse
 from sklearn.utils.validation import validate_data
 
 from jaxsmo import kernels
-from jaxsmo.arrays import Matrix, is_sparse, row_count
-from jaxsmo.backend import Backend
+from jaxsmo._util.arrays import Matrix, is_sparse, row_count
 from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix, accelerator_of, as_jax
+from jaxsmo.runtime.backend import Backend
 
 # Values up to which scikit-learn's validation costs more in overhead than in reading them.
 _SMALL = 1 << 18

@@ -8,14 +8,14 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
+from jaxsmo._util.writing import FilePath
 from jaxsmo.estimators.base import BaseSVM, Task
 from jaxsmo.estimators.classifier import BaseClassifier
 from jaxsmo.estimators.regressor import BaseRegressor
 from jaxsmo.qp import formulations
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution
-from jaxsmo.writing import FilePath
 
 
 class SVC(BaseClassifier):

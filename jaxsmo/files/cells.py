@@ -9,7 +9,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 
 _MISSING = frozenset(("", "?", "na", "n/a", "#n/a", "nan", "null"))
 # What someone meant as a number, readable or not: 1e-3, (2.5), $1,200, 40 %, 3.5kg, 12 cm.

@@ -16,12 +16,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxsmo import archive
-from jaxsmo.arrays import is_sparse
+from jaxsmo._util import archive
+from jaxsmo._util.arrays import is_sparse
+from jaxsmo._util.writing import FilePath
 from jaxsmo.files import dialect, foreign, libsvm_text, roles, steps, table, words
 from jaxsmo.files.model import SIGNATURE_BYTES, format_of
 from jaxsmo.files.reading import LONGEST_LINE, Expected, Layout, Lines, Piece, Reading
-from jaxsmo.writing import FilePath
 
 # Characters of text, or values of an array, in one piece: enough to keep the device busy.
 PIECE = 1 << 22

@@ -15,7 +15,7 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from jaxsmo import kernels
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.files import cells, libsvm_text, state, steps, words
 from jaxsmo.files.widths import dense

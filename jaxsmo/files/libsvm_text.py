@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.datasets import load_svmlight_file
 
-from jaxsmo.arrays import Floats, Matrix
+from jaxsmo._util.arrays import Floats, Matrix
 from jaxsmo.files.cells import is_number_like
 from jaxsmo.files.words import listed, plain
 

@@ -12,9 +12,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from sklearn.pipeline import Pipeline
 
-from jaxsmo import __version__, archive
+from jaxsmo import __version__
+from jaxsmo._util import archive
+from jaxsmo._util.writing import FilePath, atomic
 from jaxsmo.files import libsvm_model, state, values
-from jaxsmo.writing import FilePath, atomic
 
 FORMAT, VERSION = "jaxsmo model", 2
 # Parsed JSON takes many times its size in memory.

@@ -8,7 +8,7 @@ from sklearn import preprocessing
 from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsmo.arrays import is_sparse
+from jaxsmo._util.arrays import is_sparse
 from jaxsmo.estimators import inputs, svm
 from jaxsmo.files import widths
 from jaxsmo.files.steps import Columns, Scaler

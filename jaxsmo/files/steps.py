@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.sparsefuncs import mean_variance_axis, min_max_axis
 from sklearn.utils.validation import check_array, validate_data
 
-from jaxsmo.arrays import Floats, Matrix, is_sparse
+from jaxsmo._util.arrays import Floats, Matrix, is_sparse
 from jaxsmo.files import words
 from jaxsmo.gram.centres import centred
 

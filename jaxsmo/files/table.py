@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from jaxsmo.arrays import Indices
+from jaxsmo._util.arrays import Indices
 from jaxsmo.files import cells, records, words
 from jaxsmo.files.dialect import Dialect
 from jaxsmo.files.reading import Lines

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsmo import kernels
-from jaxsmo.pairs import rules
+from jaxsmo.core import rules
 
 _OBJECTS: dict[str, Any] = {
     kind.__name__: kind

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxsmo.arrays import Matrix, is_sparse
+from jaxsmo._util.arrays import Matrix, is_sparse
 from jaxsmo.files.steps import Columns, Scaler, resized, split
 from jaxsmo.gram.sources import precomputed
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmo.arrays import Indices
+from jaxsmo._util.arrays import Indices
 
 _INCIDENTAL = re.compile(r"[\s_]|(?<=[^\W\d])(-(?=[^\W\d])|\.$)")
 

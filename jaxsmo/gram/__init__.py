@@ -1,1 +1,1 @@
-"""Where kernel values come from: tiles of dense or sparse rows, the host, or a cache."""
+"""What kernel values are: one interface over dense rows, sparse rows and external values."""

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, aligned, bucket
-from jaxsmo.backend import Backend
-from jaxsmo.gram.square import SHAPE, Square
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, aligned, bucket
+from jaxsmo.runtime.backend import Backend
 
 # Nanoseconds on a CPU, for choosing between ways to get the same values. Only the ratios matter.
 VALUE_COST = 0.2  # one kernel formula and its share of a sum
@@ -62,25 +61,11 @@ class Gram(ABC):
         """Return the (lanes, q, q) square submatrices for (lanes, q) rows."""
         out = aligned((*samples.shape, samples.shape[1]), self.dtype)
         for matrix, rows in zip(out, samples, strict=True):
-            self._fill_block(rows, matrix if self.is_symmetric else matrix.T)
+            self.fill_block(rows, matrix if self.is_symmetric else matrix.T)
         return out
 
-    def square(self, samples: Indices, share: float) -> Square:
-        """Like `blocks`, for a lone CPU. A `share` of the rows is sure to be needed.
-
-        Unless that is 1, values may be left to a reader.
-        """
-        return Square(
-            self._fill_diagonal(samples, self.backend.spare(SHAPE, self.dtype, for_host=True))
-        )
-
-    def _fill_diagonal(self, samples: Indices, store: Floats) -> Floats:
-        for lane, rows in enumerate(samples):
-            part = slice(lane * len(rows), (lane + 1) * len(rows))
-            self._fill_block(rows, store[part, part])
-        return store
-
-    def _fill_block(self, rows: Indices, out: Floats) -> None:
+    def fill_block(self, rows: Indices, out: Floats) -> None:
+        """Write the square submatrix of some rows, transposed, into `out`."""
         # Padding repeats one row, whose values are computed once.
         count = np.flatnonzero(rows != rows[-1]).max(initial=-1) + 2
         self.columns(rows[:count], rows[:count], out[:count, :count])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 from jaxsmo.kernels import RBF, Kernel, parts
 
 # Past this magnitude, the formula leaves a value no digits in float32. If it is usual among the

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Matrix, is_sparse
+from jaxsmo._util.arrays import Floats, Matrix, is_sparse
 
 # Rows that estimate the centre, which need only be roughly central.
 _CENTRE_ROWS = 100

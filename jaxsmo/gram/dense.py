@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsmo.arrays import (
+from jaxsmo._util.arrays import (
     AnyArray,
     Floats,
     Indices,
@@ -15,10 +15,10 @@ from jaxsmo.arrays import (
     rounded_up,
     row_squares,
 )
-from jaxsmo.backend import Backend
-from jaxsmo.gram import codes
+from jaxsmo.gram import bfloat16
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
 from jaxsmo.gram.remote import RemoteMatrix
+from jaxsmo.runtime.backend import Backend
 
 # Values converted at a time, so that the float64 intermediate stays in the processor's cache.
 _CHUNK_VALUES = 1 << 16
@@ -74,7 +74,7 @@ class DenseRows:
     @property
     def cost(self) -> float:
         """Nanoseconds to produce one value."""
-        columns = self.width * (1 if self._step is None else codes.SPEED_UP)
+        columns = self.width * (1 if self._step is None else bfloat16.SPEED_UP)
         return (VALUE_COST + COLUMN_COST * columns) * np.dtype(self.dtype).itemsize / 4
 
     def _chunks(self, index: Indices | None) -> Iterator[tuple[slice, Floats]]:
@@ -105,11 +105,11 @@ class DenseRows:
         if not (is_plain and self.width >= _WORTH_CODING and self.count):
             return None
         _, sample = next(self._chunks(np.arange(0, self.count, -(-self.count // _STEP_ROWS))))
-        if (step := codes.guess_step(sample)) is None:
+        if (step := bfloat16.guess_step(sample)) is None:
             return None
-        table, squares = aligned((self.count, self.width), codes.CODE, zero=True), []
+        table, squares = aligned((self.count, self.width), bfloat16.CODE, zero=True), []
         for part, rows in self._chunks(None):
-            if (found := codes.encode(rows, step, table[part, : rows.shape[1]])) is None:
+            if (found := bfloat16.encode(rows, step, table[part, : rows.shape[1]])) is None:
                 return None
             squares.append(found)
         self._table, self._step = table, np.float32(step)
@@ -128,7 +128,7 @@ class DenseRows:
             out = aligned((size, self.width), self._table.dtype)
             np.take(self._table, index, axis=0, out=out[:count], mode="clip")
         out[count:used] = out[0]
-        return out if self._step is None else codes.Coded(out, self._step)
+        return out if self._step is None else bfloat16.Coded(out, self._step)
 
     def strip(self, index: Indices, columns: slice) -> Floats:
         """Return some columns of the rows `index`, on a CPU, without padding."""
@@ -138,7 +138,7 @@ class DenseRows:
         if self._table is not None:
             part = self._table[rows, columns]
             return np.asarray(
-                part if self._step is None else codes.decoded(codes.Coded(part, self._step))
+                part if self._step is None else bfloat16.decoded(bfloat16.Coded(part, self._step))
             )
         part = self.X[rows, columns]
         part = part.toarray() if is_sparse(part) else part
@@ -154,7 +154,7 @@ class DenseRows:
         step = self.row_tiles[-1]
         for start in range(0, len(index), step):
             part = index[start : start + step]
-            rows = np.asarray(codes.decoded(self.take(part, bucket(len(part), 64))))[: len(part)]
+            rows = np.asarray(bfloat16.decoded(self.take(part, bucket(len(part), 64))))[: len(part)]
             # For one vector `einsum` spares waking BLAS's threads, which would compete with XLA's.
             sums[: weights.shape[1]] += np.einsum(
                 "cp,cd->pd", weights[start : start + step], rows, optimize=weights.shape[1] > 1

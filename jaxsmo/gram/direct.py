@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Matrix, is_sparse, row_squares
+from jaxsmo._util.arrays import Floats, Matrix, is_sparse, row_squares
 from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
 from jaxsmo.gram.centres import centred, find_centre
-from jaxsmo.gram.host import densified_tiles, tiled_columns
+from jaxsmo.gram.external import densified_tiles, tiled_columns
 from jaxsmo.kernels import RBF, Kernel, parts
 
 # Values made at a time stay in the processor's cache, but a matrix product needs so many rows.

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices
+from jaxsmo._util.arrays import Floats, Indices
 from jaxsmo.gram.base import Product
-from jaxsmo.gram.looped import LoopedGram
 from jaxsmo.gram.tiled import FEW, TiledGram, tiles
 
 
@@ -28,7 +27,3 @@ class LinearGram(TiledGram):
 
     def _times_together(self, products: list[Product]) -> list[Floats]:
         return [self.times(product) for product in products]
-
-
-class LoopedLinearGram(LinearGram, LoopedGram):
-    """The same, with the blocks of a `LoopedGram`."""

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, namespace, padded
-from jaxsmo.backend import Backend
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, bucket, namespace, padded
+from jaxsmo.runtime.backend import Backend
 
 # JAX's name for the host, and DLPack's codes for its memory, plain or pinned.
 _HOST_PLATFORM, _HOST_MEMORY = "cpu", (1, 3, 11)

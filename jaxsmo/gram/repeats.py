@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices, Matrix
+from jaxsmo._util.arrays import Floats, Indices, Matrix
 from jaxsmo.gram.tiled import tiles
 
 # The share of rows that must repeat another before that is worth using.

@@ -11,8 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, Matrix, bucket, capacity, padded, row_squares
-from jaxsmo.backend import Backend
+from jaxsmo._util.arrays import (
+    AnyArray,
+    Floats,
+    Indices,
+    Matrix,
+    bucket,
+    capacity,
+    padded,
+    row_squares,
+)
+from jaxsmo.runtime.backend import Backend
 
 # Non-zeros in a segment. Longer ones waste more on short rows, and shorter ones more on the sums.
 _LENGTH = 16

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import (
+from jaxsmo._util.arrays import (
     AnyArray,
     Floats,
     Indices,
@@ -22,10 +22,10 @@ from jaxsmo.arrays import (
     padded,
     row_squares,
 )
-from jaxsmo.backend import Backend
-from jaxsmo.compiler import as_one_kernel
+from jaxsmo.core.loops import Span, Window, at, write_transposed
 from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
-from jaxsmo.loops import Span, Window, at, write_transposed
+from jaxsmo.runtime.backend import Backend
+from jaxsmo.runtime.xla import as_one_kernel
 
 # Non-zeros of each row consumed in one pass over the running sums.
 _STRIDE = 8

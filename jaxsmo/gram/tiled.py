@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, bucket, padded
+from jaxsmo._util.threads import free_cores
 from jaxsmo.gram.base import CALL_COST, TERM_COST, Gram, Product
-from jaxsmo.gram.codes import Coded, dense_values
+from jaxsmo.gram.bfloat16 import Coded, dense_values
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.segments import SegmentOperand, SegmentRows
 from jaxsmo.gram.sparse import SparseOperand, SparseRows
 from jaxsmo.kernels import Kernel, parts
-from jaxsmo.threads import free_cores
 
 T = TypeVar("T")
 Rows = DenseRows | SparseRows | SegmentRows

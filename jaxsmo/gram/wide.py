@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, row_squares
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, row_squares
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.tiled import TiledGram, tiles

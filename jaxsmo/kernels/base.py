@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.kernels.operations import dots, library
 
 K = TypeVar("K", bound="Kernel")

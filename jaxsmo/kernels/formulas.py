@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.kernels.base import Kernel, kernel_class
 from jaxsmo.kernels.operations import absolute, dots, exp_of_negative, library, power, ratio, rsqrt
 from jaxsmo.kernels.termwise import summed

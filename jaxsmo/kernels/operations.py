@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.kernels.exponential import decay
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray, Floats
+from jaxsmo._util.arrays import AnyArray, Floats
 from jaxsmo.kernels.operations import library
 
 Term = Callable[[AnyArray, AnyArray], AnyArray]

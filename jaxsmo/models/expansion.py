@@ -11,19 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxsmo.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count, select
-from jaxsmo.backend import Backend, require_xla
-from jaxsmo.forks import is_xla_lost
+from jaxsmo._util.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count, select
+from jaxsmo._util.forks import is_xla_lost
+from jaxsmo._util.jax_settings import standard_settings
+from jaxsmo.engines.source import Source
 from jaxsmo.gram.base import CALL_COST, Gram, Product
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.direct import DirectValues, dense_dots, direct_cost
-from jaxsmo.gram.host import CalledTiles, tiled_columns
+from jaxsmo.gram.external import CalledTiles, tiled_columns
 from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix
-from jaxsmo.gram.sources import AnyKernel, Source, precomputed
+from jaxsmo.gram.sources import AnyKernel, precomputed
 from jaxsmo.gram.sparse import in_faster_form
 from jaxsmo.gram.tiled import FEW, TiledGram
-from jaxsmo.jax_settings import standard_settings
 from jaxsmo.kernels import Kernel, Linear, Polynomial, is_built_in
+from jaxsmo.runtime.backend import Backend, require_xla
 
 # Scores, or input values, handled at a time.
 _CHUNK_VALUES = 1 << 23

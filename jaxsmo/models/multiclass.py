@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from scipy import sparse
 
-from jaxsmo.arrays import Floats, Indices
+from jaxsmo._util.arrays import Floats, Indices
 
 
 @functools.lru_cache(8)

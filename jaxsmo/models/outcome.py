@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsmo.gram.sources import Source
+from jaxsmo.engines.source import Source
 from jaxsmo.kernels import Polynomial, parts
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import UNUSABLE_GAP, Solution, Status

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, logit
 
-from jaxsmo.arrays import Floats, Indices, Mask
+from jaxsmo._util.arrays import Floats, Indices, Mask
 from jaxsmo.models.multiclass import class_pairs
 
 FOLDS = 5

@@ -7,9 +7,9 @@ from typing import Any
 
 from sklearn.exceptions import ConvergenceWarning
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
+from jaxsmo.core.rules import Random
 from jaxsmo.models import outcome
-from jaxsmo.pairs.rules import Random
 from jaxsmo.solvers.pairwise import PairwiseSMO
 
 

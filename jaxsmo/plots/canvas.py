@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from sklearn.base import is_classifier, is_outlier_detector
 
-from jaxsmo.arrays import Floats, Indices
+from jaxsmo._util.arrays import Floats, Indices
 from jaxsmo.models import multiclass
 from jaxsmo.plots import canvas
 from jaxsmo.plots.scene import Scene, spanning

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from sklearn.base import is_regressor
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 from jaxsmo.plots import canvas
 from jaxsmo.plots.scene import Scene, spanning
 

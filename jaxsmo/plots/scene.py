@@ -9,7 +9,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import resample
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsmo.arrays import Floats, Indices, Matrix, row_count
+from jaxsmo._util.arrays import Floats, Indices, Matrix, row_count
 from jaxsmo.plots.canvas import literal
 
 # More dots than this only cover each other.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.engines.device.products import Tile, product
 from jaxsmo.engines.device.state import Batch
 from jaxsmo.engines.device.values import Times, Values, rows_of, weighted

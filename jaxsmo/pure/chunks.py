@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxsmo.backend import Backend
 from jaxsmo.pure.arguments import is_traced
+from jaxsmo.runtime.backend import Backend
 
 # A CPU takes a chunk's items one by one: this many spread the cost of a call, and stop promptly.
 _CPU_CHUNK = 64

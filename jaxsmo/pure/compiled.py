@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxsmo.compiler import cpu_options
 from jaxsmo.kernels import Function, parts
 from jaxsmo.pure.kernels import Closed
+from jaxsmo.runtime.xla import cpu_options
 
 # A new lambda in each call is a new kernel, so only the programs of so many recent ones are kept.
 _RECENT_KERNELS = 8

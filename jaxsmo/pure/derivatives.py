@@ -17,9 +17,9 @@ from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
+from jaxsmo.core.loops import when
 from jaxsmo.engines.device.products import listed
 from jaxsmo.kernels import Kernel
-from jaxsmo.loops import when
 from jaxsmo.pure import products
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import is_sparse
-from jaxsmo.backend import require_xla
+from jaxsmo._util.arrays import is_sparse
+from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo.engines.device.values import weighted
 from jaxsmo.gram.sources import precomputed
-from jaxsmo.jax_settings import standard_settings
 from jaxsmo.kernels import Function, Kernel, Linear
 from jaxsmo.models.expansion import Expansion
 from jaxsmo.pure import products
@@ -19,6 +18,7 @@ from jaxsmo.pure.arguments import as_array, check_rows
 from jaxsmo.pure.compiled import compiled
 from jaxsmo.pure.kernels import Precomputed
 from jaxsmo.qp.solution import Status
+from jaxsmo.runtime.backend import require_xla
 
 # Support vectors and their weights are made dense for a `Fit`, up to so many values each.
 _MOST_VALUES = 1 << 27

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.kernels import Kernel, Product, Sum, is_built_in, kernel_class
 
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxsmo._util.jax_settings import standard_settings
+from jaxsmo.core.loops import into_one_batch
 from jaxsmo.engines.device import decomposition
 from jaxsmo.engines.device.layout import is_worth_storing, lay_out, tile_for, work_per_value
 from jaxsmo.engines.device.state import Batch, errors_of
 from jaxsmo.engines.device.target import Target
 from jaxsmo.engines.device.values import Computed, Dense, Stored, Values, stored_by_squares
 from jaxsmo.engines.tuning import Tuning
-from jaxsmo.jax_settings import standard_settings
 from jaxsmo.kernels import Linear
-from jaxsmo.loops import into_one_batch
 from jaxsmo.pure import products
 from jaxsmo.pure.check import Checker, Data
 from jaxsmo.pure.kernels import Precomputed

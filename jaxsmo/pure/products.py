@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsmo.arrays import rounded_up
+from jaxsmo._util.arrays import rounded_up
 from jaxsmo.engines.device.products import listed
 from jaxsmo.engines.device.values import Dense, evaluate, weighted
 from jaxsmo.kernels import RBF, Kernel, Linear, parts

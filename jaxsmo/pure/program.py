@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsmo.backend import require_xla
+from jaxsmo._util.jax_settings import standard_settings
+from jaxsmo.core.loops import each
 from jaxsmo.engines.device.target import Target, traced_target
 from jaxsmo.engines.tuning import CPU
-from jaxsmo.jax_settings import standard_settings
 from jaxsmo.kernels import RBF, Kernel, Linear, is_built_in
-from jaxsmo.loops import each
 from jaxsmo.pure import derivatives, optimum, products, starts
 from jaxsmo.pure.arguments import Arguments, Rule, are_valid, is_traced, prepare
 from jaxsmo.pure.check import Data
@@ -21,6 +20,7 @@ from jaxsmo.pure.fitted import Fit
 from jaxsmo.pure.kernels import Precomputed, without_closures
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import AIM, Solution, Status, conclude
+from jaxsmo.runtime.backend import require_xla
 
 # A problem, and the (g,) sums of its groups. Those of `start` are right in value, but not in
 # derivative where the sum just fills its last variable.

@@ -4,7 +4,7 @@ Every function takes (n,) float arrays, NumPy or JAX, and returns the same kind.
 `weight` leaves that sample out.
 """
 
-from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.qp.problem import DualProblem
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.qp.problem import DualProblem
 
 # Rounding moves a group's sum by up to this many epsilons of its terms. Float64 can afford the
@@ -16,24 +16,24 @@ from jaxsmo.qp.problem import DualProblem
 _SUM_ULPS, _SUM_SHARE = 16, 1e-11
 
 
-class Freedom(NamedTuple):
-    """Which way each variable can move, as (g, m) terms to add to the errors.
+class Masks(NamedTuple):
+    """The index sets I_up and I_low of each group, as (g, m) terms to add to the errors.
 
     They are 0 for a member of the group that can move and infinite otherwise. Adding them is
     several times as fast in NumPy as selecting by a mask.
     """
 
-    rise: AnyArray  # 0 or −inf
-    fall: AnyArray  # 0 or +inf
+    up: AnyArray  # 0 where a variable can rise, else −inf
+    low: AnyArray  # 0 where a variable can fall, else +inf
 
 
-def freedom(problem: DualProblem, beta: AnyArray, dtype: Any = None) -> Freedom:
+def masks(problem: DualProblem, beta: AnyArray, dtype: Any = None) -> Masks:
     xp, dtype = namespace(beta), dtype or beta.dtype
     zero, infinity = xp.zeros((), dtype), xp.asarray(xp.inf, dtype)
     can_rise, can_fall = (beta < problem.upper)[..., None, :], (beta > problem.lower)[..., None, :]
     if problem.groups.shape[-2] > 1:
         can_rise, can_fall = can_rise & problem.groups, can_fall & problem.groups
-    return Freedom(xp.where(can_rise, zero, -infinity), xp.where(can_fall, zero, infinity))
+    return Masks(xp.where(can_rise, zero, -infinity), xp.where(can_fall, zero, infinity))
 
 
 def is_free(problem: DualProblem, beta: AnyArray) -> AnyArray:
@@ -59,9 +59,9 @@ class Extremes(NamedTuple):
         return xp.where(xp.isfinite(high), high, 0) / 2 + xp.where(xp.isfinite(low), low, 0) / 2
 
 
-def extremes(errors: AnyArray, free: Freedom) -> Extremes:
+def extremes(errors: AnyArray, movable: Masks) -> Extremes:
     errors = errors[..., None, :]
-    return Extremes((errors + free.rise).max(-1), (errors + free.fall).min(-1))
+    return Extremes((errors + movable.up).max(-1), (errors + movable.low).min(-1))
 
 
 def _is_near_bound(problem: DualProblem, beta: AnyArray) -> AnyArray:
@@ -104,7 +104,7 @@ def offsets(problem: DualProblem, beta: AnyArray, errors: AnyArray) -> AnyArray:
         return means
     is_lower = beta - problem.lower < problem.upper - beta
     at_bounds = xp.where(is_near, xp.where(is_lower, problem.lower, problem.upper), beta)
-    return xp.where(is_set, means, extremes(errors, freedom(problem, at_bounds)).middle)
+    return xp.where(is_set, means, extremes(errors, masks(problem, at_bounds)).middle)
 
 
 def gap_unit(problem: DualProblem, offsets: AnyArray) -> AnyArray:

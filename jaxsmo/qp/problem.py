@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo.arrays import AnyArray, Floats, Indices
+from jaxsmo._util.arrays import AnyArray, Floats, Indices
 
 
 class DualProblem(NamedTuple):

@@ -1,6 +1,6 @@
 """How large the rounding error of a freshly computed gap can be."""
 
-from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.qp.problem import DualProblem
 
 

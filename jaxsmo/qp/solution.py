@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxsmo.arrays import AnyArray, namespace
+from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 
@@ -71,7 +71,7 @@ def conclude(
     neither converged nor broken gets the status `otherwise`.
     """
     xp = namespace(beta)
-    ends = optimality.extremes(errors, optimality.freedom(problem, beta))
+    ends = optimality.extremes(errors, optimality.masks(problem, beta))
     offsets = optimality.offsets(problem, beta, errors)
     unit = optimality.gap_unit(problem, offsets)
     has_unit = unit > 0

@@ -10,10 +10,10 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
 from jaxsmo import kernels
-from jaxsmo.backend import Backend
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.estimators.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from jaxsmo.runtime.backend import Backend
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class Candidate:
     """`estimator` with `params` set. Unless `is_batched`, it is fitted in the ordinary way.
 
     Candidates with the same `table_key` see the same rows. Those with the same `family_key` too
-    have the same kernel parameters, and those with the same `ladder_key` differ only in `height`.
+    have the same kernel parameters, and those with the same `path_key` differ only in `position`.
     """
 
     def __init__(
@@ -106,8 +106,8 @@ class Candidate:
         self.table_key = _key(params, earlier), form
         self.family_key = _key(params, params.keys() - {prefix + n for n in _PROBLEM_PARAMETERS})
         # A smaller nu is a weaker penalty, as a larger C is.
-        name, self.height = ("C", model.C) if hasattr(model, "C") else ("nu", -model.nu)
-        self.ladder_key = _key(params, params.keys() - {prefix + name})
+        name, self.position = ("C", model.C) if hasattr(model, "C") else ("nu", -model.nu)
+        self.path_key = _key(params, params.keys() - {prefix + name})
         # Where such fits end depends on where they start.
         is_indefinite = model.kernel == "sigmoid" or any(
             isinstance(part, kernels.Sigmoid) for part in kernels.parts(model.kernel)

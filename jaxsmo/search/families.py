@@ -10,21 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices
-from jaxsmo.backend import Backend
+from jaxsmo._util.arrays import Floats, Indices
+from jaxsmo._util.threads import SPARE_THREADS, Pool
+from jaxsmo.engines.source import Source
 from jaxsmo.estimators.base import BaseSVM, Task
 from jaxsmo.estimators.svm import SVC
-from jaxsmo.gram.sources import AnyKernel, Source
+from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.kernels import Kernel
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Status
+from jaxsmo.runtime.backend import Backend
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.folds import Fold
 from jaxsmo.search.tables import Table
-from jaxsmo.solvers import crowd, on_device
-from jaxsmo.solvers.ladders import Engine, Ladders, Rung
+from jaxsmo.solvers import on_device, tiny
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.threads import SPARE_THREADS, Pool
+from jaxsmo.solvers.warm_start import Engine, Paths, Point
 
 # About how many kernel values a solve reads for each variable, unless the problem is smaller.
 _VALUES_PER_VARIABLE = 1500
@@ -41,13 +42,13 @@ class Job:
     model: BaseSVM
     task: Task
     kernel: AnyKernel
-    rung: Rung
+    point: Point
     needs_model: bool
 
     @property
     def is_solved(self) -> bool:
-        ends = self.rung.solutions
-        return len(ends) == len(self.rung.problems) and all(
+        ends = self.point.solutions
+        return len(ends) == len(self.point.problems) and all(
             int(end.status) == Status.CONVERGED for end in ends
         )
 
@@ -59,18 +60,18 @@ class Job:
         return source.with_kernel(self.kernel)
 
     def scores(self) -> Floats:
-        """Return the model's (h, p) scores of the rung's rows."""
-        task, rung = self.task, self.rung
-        scores = np.empty((len(rung.scored), len(task.constants)))
+        """Return the model's (h, p) scores of the point's rows."""
+        task, point = self.task, self.point
+        scores = np.empty((len(point.scored), len(task.constants)))
         scores[:] = task.constants
-        solved = zip(task.outputs, rung.problems, rung.solutions, rung.values, strict=True)
+        solved = zip(task.outputs, point.problems, point.solutions, point.values, strict=True)
         for output, problem, end, values in solved:
             scores[:, output] = values / end.scale + self.model._intercept(problem, end)
         return scores
 
     def adopt(self, table: Table, source: Source) -> Any:
         """Return the fitted estimator, with every attribute that `fit` would have set."""
-        model, task, ends = self.model, self.task, self.rung.solutions
+        model, task, ends = self.model, self.task, self.point.solutions
         source = self.own(source)
         model._adopt(table.describe(model, self.rows), source, task, ends[: len(task.problems)])
         if task.extras:
@@ -102,12 +103,12 @@ class Poser:
         if self._kernel is None:
             self._kernel = number, table.kernel(model, rows, weight)
         elif candidate.kernel_varies and self._kernel[0] != number:
-            gamma = table.quick_gamma(rows, weight) if len(rows) <= crowd.LARGEST else None
+            gamma = table.quick_gamma(rows, weight) if len(rows) <= tiny.LARGEST else None
             last: Any = self._kernel[1]
             kernel = replace(last, gamma=gamma) if gamma else table.kernel(model, rows, weight)
             self._kernel = number, kernel
         key = None
-        is_small = len(rows) <= crowd.LARGEST
+        is_small = len(rows) <= tiny.LARGEST
         if is_small and not needs_model and y is not None and y.ndim == 1 and not table.is_weighted:
             # In the order of their labels, most folds and permutations pose the same problems.
             order = y.argsort(kind="stable")
@@ -123,9 +124,9 @@ class Poser:
                     task.problems = list(map(_at_bounds, task.problems))
                 self._posed[key] = model, task
         problems = [problem.over(rows) for problem in task.problems + task.extras]
-        kin = id(fold.y), candidate.ladder_key
-        rung = Rung(problems, scored[:0] if needs_model else scored, candidate.height, kin)
-        return Job(candidate, number, fold, rows, model, task, self._kernel[1], rung, needs_model)
+        series = id(fold.y), candidate.path_key
+        point = Point(problems, scored[:0] if needs_model else scored, candidate.position, series)
+        return Job(candidate, number, fold, rows, model, task, self._kernel[1], point, needs_model)
 
 
 def thread_count(backend: Backend) -> int:
@@ -159,10 +160,10 @@ class Batch:
         if not on_device.suits(source, settings):  # the engine stores values itself
             self._served = table.dots.serve(source, values, settings.cache_bytes // 2)
         self._cache_bytes = settings.cache_bytes // (1 if self._served is source else 2)
-        self.is_crowd = crowd.suits(
+        self.is_tiny = tiny.suits(
             self._served,
-            [problem for job in jobs for problem in job.rung.problems],
-            [job.rung.scored for job in jobs],
+            [problem for job in jobs for problem in job.point.problems],
+            [job.point.scored for job in jobs],
         )
 
     def solve(self, crew: Crew) -> None:
@@ -182,41 +183,44 @@ class Batch:
             # A batch that ends within one fit's time limit has met that of each of its fits.
             began, limits = time.perf_counter(), self._candidate.model._settings(source.backend)
             settings = replace(limits, report=report, cache_bytes=budget)
-            (self._solve_crowd if self.is_crowd else self._solve_ladders)(settings)
+            (self._solve_tiny if self.is_tiny else self._solve_paths)(settings)
             self.seconds = time.perf_counter() - began
 
-    def _solve_ladders(self, settings: Settings) -> None:
+    def _solve_paths(self, settings: Settings) -> None:
         source, may_warm_start = self._served, self._candidate.may_warm_start
         engine: Engine = partial(self._candidate.model._solve, source)
-        ladders = grouped(self.jobs, lambda job: (job.number, job.candidate.ladder_key))
-        Ladders(source, engine, settings, may_warm_start).climb(
-            [sorted((job.rung for job in jobs), key=lambda rung: rung.height) for jobs in ladders]
+        paths = grouped(self.jobs, lambda job: (job.number, job.candidate.path_key))
+        Paths(source, engine, settings, may_warm_start).solve(
+            [
+                sorted((job.point for job in jobs), key=lambda point: point.position)
+                for jobs in paths
+            ]
         )
 
-    def _solve_crowd(self, settings: Settings) -> None:
-        jobs = [job for job in self.jobs for _ in job.rung.problems]
-        lanes = [
-            crowd.Lane(job.kernel if job.candidate.kernel_varies else None, p, job.rung.scored)
+    def _solve_tiny(self, settings: Settings) -> None:
+        jobs = [job for job in self.jobs for _ in job.point.problems]
+        elements = [
+            tiny.Element(job.kernel if job.candidate.kernel_varies else None, p, job.point.scored)
             for job in self.jobs
-            for p in job.rung.problems
+            for p in job.point.problems
         ]
-        results = crowd.solve(self._served, lanes, settings)
-        for job, lane, (end, values) in zip(jobs, lanes, results, strict=True):
+        results = tiny.solve(self._served, elements, settings)
+        for job, element, (end, values) in zip(jobs, elements, results, strict=True):
             if int(end.status) == Status.RUNNING and job.candidate.may_warm_start:
                 source = job.own(self.source)
-                steps, problem = end.steps, lane.problem._replace(start=end.beta.copy())
+                steps, problem = end.steps, element.problem._replace(start=end.beta.copy())
                 (end,) = job.model._solve(source, [problem], settings)
                 end = end._replace(steps=steps + end.steps)
-                values = source.expand(lane.scored, problem.sample, end.beta)
-            job.rung.solutions.append(end)
-            job.rung.values.append(values)
+                values = source.expand(element.scored, problem.sample, end.beta)
+            job.point.solutions.append(end)
+            job.point.values.append(values)
 
 
 def backend_for(table: Table, job: Job, candidates: int, folds: int) -> Backend:
     """Return where to solve a family of so many candidates and folds, given one of its jobs."""
     # Only the problems of one kernel share a call of the device engine.
     together = candidates * (1 if job.candidate.kernel_varies else folds)
-    return job.model._backend(table.X, [len(p.sample) for p in job.rung.problems] * together)
+    return job.model._backend(table.X, [len(p.sample) for p in job.point.problems] * together)
 
 
 def batches(table: Table, jobs: list[Job], families: int, backend: Backend) -> list[Batch]:
@@ -224,10 +228,10 @@ def batches(table: Table, jobs: list[Job], families: int, backend: Backend) -> l
     groups = grouped(jobs, lambda job: id(job.kernel))
     kernels: list[Any] = [group[0].kernel for group in groups]
     widest = max(kernels, key=lambda kernel: kernel.gamma) if len(groups) > 1 else kernels[0]
-    sizes = [len(problem.sample) for job in jobs for problem in job.rung.problems]
+    sizes = [len(problem.sample) for job in jobs for problem in job.point.problems]
     source = jobs[0].model._source(widest, table.X, backend, table.uploads)
     values = families * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
     whole = Batch(table, jobs, source, values)
-    if whole.is_crowd or len(groups) == 1:
+    if whole.is_tiny or len(groups) == 1:
         return [whole]
     return [Batch(table, group, group[0].own(source), values) for group in groups]

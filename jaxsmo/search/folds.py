@@ -11,7 +11,7 @@ from sklearn.model_selection import StratifiedKFold
 # Despite the underscore, this is in scikit-learn's API reference.
 from sklearn.utils import _safe_indexing, check_random_state, get_tags
 
-from jaxsmo.arrays import Indices, row_count
+from jaxsmo._util.arrays import Indices, row_count
 
 # Patterns of stratified folds that are kept. With few classes there are no more than this.
 _PATTERNS = 128

@@ -11,7 +11,7 @@ from sklearn import model_selection
 from sklearn.base import clone, is_classifier
 from sklearn.utils import indexable
 
-from jaxsmo.arrays import row_count
+from jaxsmo._util.arrays import row_count
 from jaxsmo.gram.remote import on_host
 from jaxsmo.search.candidates import Candidate, is_ours
 from jaxsmo.search.folds import make_folds

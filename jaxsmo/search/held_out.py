@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from sklearn.base import clone, is_classifier
 
-from jaxsmo.arrays import AnyArray, Floats, Indices, bucket, padded
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, bucket, padded
 from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
 from jaxsmo.kernels import Kernel
 from jaxsmo.models import outcome

@@ -22,7 +22,7 @@ from sklearn.utils.metadata_routing import (
     process_routing,
 )
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators.predictor import Scored
 from jaxsmo.gram.remote import on_host
 from jaxsmo.search.folds import take_params

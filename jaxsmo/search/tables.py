@@ -12,14 +12,14 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from jaxsmo.arrays import Floats, Indices, is_sparse, padded, row_count, select
-from jaxsmo.backend import Backend
+from jaxsmo._util.arrays import Floats, Indices, is_sparse, padded, row_count, select
+from jaxsmo.engines.placement import Uploads
+from jaxsmo.engines.stored_dots import StoredDots
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
-from jaxsmo.gram.placement import Uploads
 from jaxsmo.gram.remote import DeviceMatrix, accelerator_of, row_moments
 from jaxsmo.gram.sources import AnyKernel
-from jaxsmo.gram.stored import StoredDots
+from jaxsmo.runtime.backend import Backend
 from jaxsmo.search.failures import is_out_of_memory
 from jaxsmo.search.folds import Fold, take, take_params
 

@@ -18,10 +18,10 @@ import numpy as np
 from sklearn.base import clone
 from tqdm import tqdm
 
-from jaxsmo.arrays import Indices, row_count
-from jaxsmo.backend import HOST, Backend
+from jaxsmo._util.arrays import Indices, row_count
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.estimators.predictor import Scored
+from jaxsmo.runtime.backend import HOST, Backend
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
 from jaxsmo.search.families import Batch, Crew, Job, Poser, backend_for, batches, thread_count
@@ -169,7 +169,7 @@ class Trials:
                     yield _Singles([(candidate, number, fold)], error)
                     continue
                 jobs.append(job)
-                problems += len(job.rung.problems)
+                problems += len(job.point.problems)
                 if problems * thread_count(backend) >= room:
                     yield from _seal(table, jobs, len(families), backend)
                     jobs, problems = [], 0

@@ -15,7 +15,7 @@ from sklearn.model_selection import check_cv
 from tqdm import trange
 
 from jaxsmo import kernels
-from jaxsmo.arrays import Floats, is_sparse, row_count
+from jaxsmo._util.arrays import Floats, is_sparse, row_count
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.pure.arguments import PER_COLUMN

@@ -16,8 +16,8 @@ from sklearn import model_selection
 from sklearn.base import is_classifier
 from sklearn.utils import indexable
 
-from jaxsmo import checks
-from jaxsmo.arrays import Floats, Indices, row_count
+from jaxsmo._util import checks
+from jaxsmo._util.arrays import Floats, Indices, row_count
 from jaxsmo.gram.remote import on_host
 from jaxsmo.search.candidates import Candidate, final_step, is_ours, placed
 from jaxsmo.search.folds import Fold, make_folds, permuted_folds

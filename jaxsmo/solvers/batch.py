@@ -7,18 +7,19 @@ from functools import partial
 
 import numpy as np
 
-from jaxsmo.arrays import Indices, retain_freed_memory
+from jaxsmo._util.arrays import Indices, retain_freed_memory
+from jaxsmo._util.threads import Pool, free_cores
+from jaxsmo.engines.blocks import lane_count
+from jaxsmo.engines.cpu.cache import CachedGram
+from jaxsmo.engines.source import Source
 from jaxsmo.gram.base import CALL_COST, GATHER_COST, Gram, union
-from jaxsmo.gram.cache import CachedGram
-from jaxsmo.gram.sources import Source
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.solvers import on_device, primal
-from jaxsmo.solvers.lanes import lane_count
+from jaxsmo.solvers import on_device
+from jaxsmo.solvers.groups import Job, track_jobs
+from jaxsmo.solvers.linear import proximal
 from jaxsmo.solvers.settings import Settings, ignore_progress
-from jaxsmo.solvers.teams import Job, track_jobs
-from jaxsmo.solvers.whole import by_size, is_small, solve_whole
-from jaxsmo.threads import Pool, free_cores
+from jaxsmo.solvers.small import by_size, is_small, solve_whole
 
 # Small problems that repay compiling a program of their own.
 _MANY = 12
@@ -109,12 +110,12 @@ def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Sett
 
 def _primal_jobs(source: Source, problems: dict[int, DualProblem], settings: Settings) -> list[Job]:
     def attempt(team: list[DualProblem], quiet: Settings) -> list[Solution | None]:
-        return [primal.solve(source, problem, quiet) for problem in team]
+        return [proximal.solve(source, problem, quiet) for problem in team]
 
     suited = [
         number
         for number, problem in problems.items()
-        if not is_small(source, len(problem.sample)) and primal.suits(source, problem, settings)
+        if not is_small(source, len(problem.sample)) and proximal.suits(source, problem, settings)
     ]
     share = settings.cache_bytes // max(min(len(suited), source.workers), 1)
     settings = replace(settings, cache_bytes=share)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxsmo.engines.blocks import Block, Lanes, lane_count, padded_size
 from jaxsmo.gram.base import Gram, Product
 from jaxsmo.qp.optimality import is_free
 from jaxsmo.qp.solution import Solution
-from jaxsmo.solvers.choice import BLOCK_SIZES
-from jaxsmo.solvers.lanes import Block, Lanes, lane_count, padded_size
+from jaxsmo.solvers.decomposition import Track
 from jaxsmo.solvers.requests import Request, Solved
-from jaxsmo.solvers.track import Track
+from jaxsmo.solvers.working_set import BLOCK_SIZES
 
 
 def _serve_products(gram: Gram, requests: dict[int, list[Product]]) -> dict[int, Any]:

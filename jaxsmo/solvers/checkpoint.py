@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxsmo import archive
-from jaxsmo.arrays import Floats
+from jaxsmo._util import archive
+from jaxsmo._util.arrays import Floats
+from jaxsmo._util.writing import FilePath, atomic, check_writable
 from jaxsmo.qp.problem import DualProblem, make_feasible
-from jaxsmo.writing import FilePath, atomic, check_writable
 
 _FORMAT, _VERSION = "jaxsmo checkpoint", 1
 _MEMBERS = ("format", "version", "digest", "problem", "variable", "value")

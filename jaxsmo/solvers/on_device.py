@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxsmo.arrays import capacity, is_sparse
+from jaxsmo._util.arrays import capacity, is_sparse
 from jaxsmo.engines.device.stretches import Run, row_count
 from jaxsmo.engines.device.supply import can_supply, supply
 from jaxsmo.engines.device.target import target_for
+from jaxsmo.engines.source import Source
 from jaxsmo.engines.tuning import CPU
-from jaxsmo.gram.sources import Source
 from jaxsmo.gram.sparse import sparse_cost
 from jaxsmo.qp.problem import DualProblem, in_float64
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.solvers.crawl import PROBLEM_STEPS
+from jaxsmo.solvers.ill_conditioned.progress import PROBLEM_STEPS
 from jaxsmo.solvers.settings import Settings, ignore_progress
 
 # Padded variables in one run. Each takes about 200 bytes of the device's memory.

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo import checks
-from jaxsmo.arrays import Floats, bucket, padded
-from jaxsmo.backend import Backend
-from jaxsmo.gram.sources import Source
+from jaxsmo._util import checks
+from jaxsmo._util.arrays import Floats, bucket, padded
+from jaxsmo.core.rules import Pair, Rule, SecondOrder, View, as_rule
+from jaxsmo.core.update import as_row, take_step
+from jaxsmo.engines.source import Source
 from jaxsmo.kernels import Kernel, Linear
-from jaxsmo.pairs.rules import Pair, Rule, SecondOrder, View, as_rule
-from jaxsmo.pairs.update import as_row, take_step
 from jaxsmo.qp import optimality
 from jaxsmo.qp.formulations import c_svc
 from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.qp.solution import Solution, Status, conclude
+from jaxsmo.runtime.backend import Backend
 from jaxsmo.solvers import batch
 from jaxsmo.solvers.settings import Settings, ignore_progress
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from jaxsmo.arrays import Floats, Indices
+from jaxsmo._util.arrays import Floats, Indices
+from jaxsmo.engines.blocks import Block
 from jaxsmo.gram.base import Product, merged
-from jaxsmo.solvers.active import Backlog
-from jaxsmo.solvers.lanes import Block
+from jaxsmo.solvers.shrinking import Backlog
 
 
 class Request(NamedTuple):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from jaxsmo.arrays import Floats
+from jaxsmo._util.arrays import Floats
 from jaxsmo.qp.solution import Solution, Status
 
 

@@ -53,7 +53,7 @@ def test_a_bad_cache_entry_is_replaced_and_the_next_run_compiles_nothing(start, 
 TERMINATED = """
 import os, signal, sys
 from jaxsmo.cli import main
-from jaxsmo.writing import atomic
+from jaxsmo._util.writing import atomic
 
 class command:
     def run(options):
@@ -79,7 +79,7 @@ def test_a_terminated_command_leaves_nothing(name, start, tmp_path):
 
 KILLED = """
 import signal
-from jaxsmo.writing import atomic
+from jaxsmo._util.writing import atomic
 
 with atomic("out"):
     signal.raise_signal(signal.SIGKILL)

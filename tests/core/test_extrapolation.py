@@ -7,7 +7,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo.core.extrapolation import Position
 from jaxsmo.core.inner import Goal, Matrix, descend
-from jaxsmo.loops import at
+from jaxsmo.core.loops import at
 from jaxsmo.qp import formulations
 from tests.truth import box_gap
 

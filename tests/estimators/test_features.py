@@ -18,8 +18,8 @@ from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM
-from jaxsmo.backend import Backend
 from jaxsmo.estimators import base
+from jaxsmo.runtime.backend import Backend
 from tests import random_problems
 from tests.truth import true_gap
 

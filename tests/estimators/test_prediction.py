@@ -19,7 +19,7 @@ from sklearn.metrics import pairwise
 
 import jaxsmo
 from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM, kernels
-from jaxsmo.backend import Backend
+from jaxsmo.runtime.backend import Backend
 
 _r = np.random.default_rng(0)
 X = _r.random((90, 5)) * (_r.random((90, 5)) < 0.8)

@@ -17,7 +17,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
 import jaxsmo
-from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM, archive, kernels, rules
+from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM, kernels, rules
+from jaxsmo._util import archive
 
 generator = np.random.default_rng(0)
 X = generator.normal(size=(60, 3))

@@ -11,8 +11,8 @@ from experiments.gpu_model.cards import A100, H100, T4, mesh_of, placed
 from experiments.gpu_model.pretence import pretending
 from experiments.gpu_model.program import signature
 from jaxsmo import SVC, SVR, NuSVC
-from jaxsmo.compiler import jitted
 from jaxsmo.engines.device.target import target_for
+from jaxsmo.runtime.xla import jitted
 from tests.gpu.compiling import QUICK, holds_kernel
 
 _r = np.random.default_rng(0)

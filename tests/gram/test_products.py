@@ -8,11 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.metrics.pairwise import rbf_kernel
 
-from jaxsmo.backend import Backend
+from jaxsmo.engines.source import Source
 from jaxsmo.gram import tiled
 from jaxsmo.gram.base import Product
-from jaxsmo.gram.sources import Source
 from jaxsmo.kernels import RBF
+from jaxsmo.runtime.backend import Backend
 
 SPARSE = sparse.random_array((4300, 900), density=0.01, format="csr", rng=0)
 TABLES = {"sparse": SPARSE, "dense": np.random.default_rng(0).normal(size=(4300, 3))}

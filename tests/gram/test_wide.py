@@ -6,10 +6,10 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from jaxsmo import SVC, kernels
-from jaxsmo.backend import Backend
+from jaxsmo.engines.source import Source
 from jaxsmo.gram import wide
 from jaxsmo.gram.base import Product
-from jaxsmo.gram.sources import Source
+from jaxsmo.runtime.backend import Backend
 
 _r = np.random.default_rng(0)
 WIDTH = 33_000

@@ -16,8 +16,8 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler, TargetEncoder
 
 import jaxsmo
+from jaxsmo.engines import stored_dots
 from jaxsmo.estimators.base import BaseSVM
-from jaxsmo.gram import stored
 from jaxsmo.kernels import RBF
 from jaxsmo.solvers import batch
 
@@ -246,7 +246,7 @@ def test_a_scorer_sees_the_model_that_fit_would_give(model, y, single_fits):
         ("SVR", {"C": [1.0, 8.0], "epsilon": [0.4]}),
     ],
 )
-def test_rungs_solved_on_a_part_of_the_rows_are_optimal_on_all(name, grid, single_fits):
+def test_points_solved_on_a_part_of_the_rows_are_optimal_on_all(name, grid, single_fits):
     X, y = data(900)
     X[:, 0] -= y
     gaps = []
@@ -272,8 +272,8 @@ def test_rungs_solved_on_a_part_of_the_rows_are_optimal_on_all(name, grid, singl
 
 def test_wide_rows_share_their_dot_products(monkeypatch, single_fits):
     X, y = data(width=600)
-    calls, all_dots = [], stored._all_dots
-    monkeypatch.setattr(stored, "_all_dots", lambda s: calls.append(s) or all_dots(s))
+    calls, all_dots = [], stored_dots._all_dots
+    monkeypatch.setattr(stored_dots, "_all_dots", lambda s: calls.append(s) or all_dots(s))
     grid = {"C": [0.3, 3.0], "gamma": ["scale", 0.001]}
 
     def mean_score(model, X, y):

@@ -11,9 +11,10 @@ import pytest
 from sklearn.base import clone
 
 from jaxsmo import SVC, SVR, NuSVC, fit_across_hosts
+from jaxsmo.engines.cpu import workspace
 from jaxsmo.engines.device.stretches import Run
-from jaxsmo.gram.hosts import exchange_any
-from jaxsmo.solvers import arena, batch
+from jaxsmo.engines.several_hosts import exchange_any
+from jaxsmo.solvers import batch
 from jaxsmo.solvers.settings import Settings
 from tests.spies import spy
 from tests.truth import true_gap
@@ -76,7 +77,7 @@ def hosts(address, process):
     own = slice(1200, None) if process == "1" else slice(1200)
     weight = np.arange(len(X)) % 5.0
     if process == "1":
-        arena.solve = with_other_rounding(arena.solve)
+        workspace.solve = with_other_rounding(workspace.solve)
     names = np.array(["a", "bb", "ccc"])[classes // 3]
     cases = [(SVC(), names), (SVR(kernel="linear", C=0.1), signal)]
     fits = [compared(fit_across_hosts(m, X[own], y[own], weight[own]), y, weight) for m, y in cases]

@@ -18,11 +18,11 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxsmo
 from jaxsmo import SVC, NuSVR
-from jaxsmo.backend import HOST, Backend
+from jaxsmo.engines import placement
 from jaxsmo.engines.device.stretches import Run
-from jaxsmo.gram import placement
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.segments import Segments
+from jaxsmo.runtime.backend import HOST, Backend
 from jaxsmo.search.families import Batch, thread_count
 from jaxsmo.solvers import batch, on_device
 from tests.pretence import Tensor, pretend, pretend_tensors

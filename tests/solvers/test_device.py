@@ -20,7 +20,7 @@ from jaxsmo.engines.device.sparse import Sparse
 from jaxsmo.engines.device.stretches import Run
 from jaxsmo.engines.device.values import Computed, Stored
 from jaxsmo.solvers import batch, on_device
-from jaxsmo.solvers.crawl import Crawl
+from jaxsmo.solvers.ill_conditioned.progress import Crawl
 from tests.spies import compilations, spy
 from tests.truth import kernel_matrix, true_gap
 

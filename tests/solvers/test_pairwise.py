@@ -12,7 +12,7 @@ from sklearn.datasets import make_blobs
 
 import jaxsmo
 from jaxsmo import PairwiseSMO, Status, smo
-from jaxsmo.pairs.rules import RULE_NAMES, Random
+from jaxsmo.core.rules import RULE_NAMES, Random
 from tests.truth import binary_gap, true_gap
 
 X, _blob = make_blobs(100, centers=2, random_state=0, cluster_std=0.8)

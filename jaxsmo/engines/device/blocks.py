@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.core.extrapolation import Position
 from jaxsmo.core.inner import Goal, Matrix, descend
-from jaxsmo.loops import Paired, Whole, at, each, into_one_batch
+from jaxsmo.core.loops import Paired, Whole, at, each, into_one_batch
 from jaxsmo.qp import formulations
 from jaxsmo.qp.problem import DualProblem, stack
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.core.inner import Goal
+from jaxsmo.core.loops import each
 from jaxsmo.engines.device import working_set
 from jaxsmo.engines.device.blocks import Blocks, solve_blocks
 from jaxsmo.engines.device.layout import Layout
@@ -31,7 +32,6 @@ from jaxsmo.engines.device.state import (
     with_rounding_of,
 )
 from jaxsmo.engines.device.values import Values, rows_of
-from jaxsmo.loops import each
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import AIM, Status
 

@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxsmo.core.extrapolation import Position
 from jaxsmo.core.inner import Goal, Matrix, descend
-from jaxsmo.loops import Whole, Window
-from jaxsmo.pairs.update import Row
+from jaxsmo.core.loops import Whole, Window
+from jaxsmo.core.update import Row
 from jaxsmo.qp.problem import DualProblem
 
 _THREADS = 128

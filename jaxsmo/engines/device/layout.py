@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo.arrays import bucket, rounded_up
+from jaxsmo._util.arrays import bucket, rounded_up
 from jaxsmo.engines.device.products import Tile
 from jaxsmo.engines.device.target import Target
 from jaxsmo.engines.device.values import Values

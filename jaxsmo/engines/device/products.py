@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsmo.arrays import add_exactly, rounded_up
-from jaxsmo.loops import each
+from jaxsmo._util.arrays import add_exactly, rounded_up
+from jaxsmo.core.loops import each
 
 # Takes (h,) rows, and returns a function from (w,) columns and weights to (h, ...) sums.
 Strip = Callable[[Array], Callable[[Array, Array], Array]]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsmo.core.loops import each
 from jaxsmo.engines.device.layout import Layout
 from jaxsmo.engines.device.products import product
 from jaxsmo.engines.device.state import (
@@ -22,7 +23,6 @@ from jaxsmo.engines.device.state import (
     with_rounding_of,
 )
 from jaxsmo.engines.device.values import Values
-from jaxsmo.loops import each
 from jaxsmo.qp import optimality
 from jaxsmo.qp.solution import Solution, Status, conclude
 
@@ -58,7 +58,7 @@ def _in_doubt(dtype: Any, batch: Batch, state: State) -> tuple[State, Array, Arr
     is_due = (state.status == Status.RUNNING) & ~(is_far & has_steps)
     bound = _SAFETY * np.finfo(dtype).eps * state.travelled * batch.for_variables(batch.scale)
     # Each group's list of those that can rise, and then of those that can fall, worst highest.
-    sides = jnp.concatenate([errors + free.rise, -errors - free.fall])
+    sides = jnp.concatenate([errors + free.up, -errors - free.low])
     surely = (sides - bound).max(1, keepdims=True) - _NEAR * batch.tol * gap_unit(batch, state)
     is_near = (sides + bound >= surely) & (sides > -jnp.inf)
     # The free variables set the intercept.

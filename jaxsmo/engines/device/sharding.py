@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxsmo.backend import AXIS, COPIED, SPLIT
 from jaxsmo.engines.device.values import Computed, Dense, Times, evaluate, rows_of, times
+from jaxsmo.runtime.backend import AXIS, COPIED, SPLIT
 
 T = TypeVar("T")
 

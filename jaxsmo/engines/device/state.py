@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.engines.device import working_set
 from jaxsmo.engines.device.layout import Layout
 from jaxsmo.engines.device.working_set import Standing, Summary

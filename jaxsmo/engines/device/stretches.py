@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import Floats, bucket, capacity, rounded_up
-from jaxsmo.backend import Backend
+from jaxsmo._util.arrays import Floats, bucket, capacity, rounded_up
+from jaxsmo.core.loops import when
 from jaxsmo.engines.device.decomposition import descend
 from jaxsmo.engines.device.layout import Layout, lay_out, tile_for
 from jaxsmo.engines.device.products import product
@@ -20,10 +20,10 @@ from jaxsmo.engines.device.state import Batch, State, begin, gap_unit
 from jaxsmo.engines.device.supply import Supply
 from jaxsmo.engines.device.target import Target
 from jaxsmo.engines.device.values import Values
-from jaxsmo.loops import when
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.rounding import gap_rounding
 from jaxsmo.qp.solution import AIM, Solution, Status
+from jaxsmo.runtime.backend import Backend
 
 
 class Progress(NamedTuple):

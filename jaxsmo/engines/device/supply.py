@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxsmo.arrays import is_sparse, padded
+from jaxsmo._util.arrays import is_sparse, padded
 from jaxsmo.engines.device.layout import is_worth_storing, tile_for, work_per_value
+from jaxsmo.engines.device.resident import centred_rows
 from jaxsmo.engines.device.sharding import ByRows
 from jaxsmo.engines.device.sparse import Sparse
 from jaxsmo.engines.device.values import (
@@ -18,10 +19,10 @@ from jaxsmo.engines.device.values import (
     stored_by_columns,
     stored_by_squares,
 )
+from jaxsmo.engines.source import Source
 from jaxsmo.engines.tuning import Tuning
-from jaxsmo.gram.resident import centred_rows
 from jaxsmo.gram.segments import Segments
-from jaxsmo.gram.sources import Source, precomputed
+from jaxsmo.gram.sources import precomputed
 from jaxsmo.kernels import Kernel
 
 # In multiply-adds of a matrix product: one non-zero of a sparse row, which is a scattered read.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.kernels import Kernel, Linear, dots
 
 Times = Callable[[Array, Array], Array]

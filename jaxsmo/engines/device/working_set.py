@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.arrays import AnyArray
+from jaxsmo._util.arrays import AnyArray
 from jaxsmo.qp import optimality
-from jaxsmo.qp.optimality import Extremes, Freedom
+from jaxsmo.qp.optimality import Extremes, Masks
 from jaxsmo.qp.problem import DualProblem
 
 # The free variables must move to make room for any other, so all are in the working set while
@@ -37,12 +37,12 @@ class Standing(NamedTuple):
 
     # Only differences within a group matter, and float32 resolves them best near zero.
     errors: Array  # (m,) less the offset of their group
-    free: Freedom  # a variable that is not active cannot move
+    free: Masks  # a variable that is not active cannot move
 
     @property
     def violation(self) -> Array:
         """How far each variable is on the wrong side of its offset; negative if satisfied."""
-        return jnp.maximum(self.errors + self.free.rise, -self.errors - self.free.fall).max(0)
+        return jnp.maximum(self.errors + self.free.up, -self.errors - self.free.low).max(0)
 
 
 def frozen(problem: DualProblem, beta: Array, is_active: Array) -> DualProblem:
@@ -53,7 +53,7 @@ def frozen(problem: DualProblem, beta: Array, is_active: Array) -> DualProblem:
 
 def summarise(problem: DualProblem, beta: Array, errors: Array) -> Summary:
     is_free = optimality.is_free(problem, beta)
-    ends = optimality.extremes(errors, optimality.freedom(problem, beta))
+    ends = optimality.extremes(errors, optimality.masks(problem, beta))
     means, has_free = optimality.group_means(problem, is_free, errors)
     offsets = jnp.where(has_free, means, ends.middle)
     shifted = Extremes(ends.high - offsets, ends.low - offsets)
@@ -64,7 +64,7 @@ def stand(
     problem: DualProblem, beta: Array, errors: Array, summary: Summary, dtype: Any
 ) -> Standing:
     errors -= jnp.where(problem.groups[0], summary.offsets[0], summary.offsets[-1])
-    return Standing(errors.astype(dtype), optimality.freedom(problem, beta, dtype))
+    return Standing(errors.astype(dtype), optimality.masks(problem, beta, dtype))
 
 
 def shrink(standing: Standing, ends: Extremes) -> Array:

@@ -1,0 +1,178 @@
+"""Solves blocks in turn on a CPU, by one program for every size and number of them.
+
+The blocks lie side by side in arrays of a fixed length, and each pass covers only one's windows.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsmo._util.arrays import AnyArray, Floats, add_exactly, aligned, padded, rounded_up
+from jaxsmo.core.extrapolation import Position
+from jaxsmo.core.inner import Goal, Iterate, Matrix, descend
+from jaxsmo.core.loops import WINDOW, Span, Window, at, write
+from jaxsmo.core.update import Row
+from jaxsmo.engines.cpu.store import SIDE, Reader, Square
+from jaxsmo.qp.problem import DualProblem
+from jaxsmo.runtime.backend import Backend
+from jaxsmo.runtime.xla import as_one_kernel
+
+_MOST_LANES = SIDE // WINDOW
+
+
+class _Memo(NamedTuple):
+    """The rows that a reader has put into the store so far."""
+
+    store: Array
+    slots: Array  # (SIDE,) the store's row for each, or −1
+    used: Array
+
+
+@dataclass
+class _Lane(Matrix):
+    """The values of the block at `span`, which stand `shift` places earlier in the `square`."""
+
+    square: Square
+    span: Span
+    shift: Array
+
+    def _shifted(self, cut: Window) -> Window:
+        return cut._replace(first=cut.first - self.shift)
+
+    def find_diagonal(self, store: Array) -> None:
+        (_, reader, is_complete), first, stop = self.square, self.span.first, self.span.stop
+
+        def stored(cut: Window, _: Array) -> AnyArray:
+            index = self._shifted(cut).first + jnp.arange(WINDOW, dtype=jnp.int32)
+            return store.at[index, index].get(mode="promise_in_bounds")
+
+        self.diagonal = Span(first, stop * is_complete).fill(self.diagonal, stored)
+        if reader is not None:
+            self.diagonal = Span(first, stop * (1 - is_complete)).fill(
+                self.diagonal, lambda cut, _: reader.diagonal(self._shifted(cut))
+            )
+
+    def fetch(self, memo: Any, i: Array, is_wanted: Array | bool = True) -> Any:
+        reader, i = self.square.reader, i - self.shift
+        if reader is None:
+            return memo
+
+        def read(memo: _Memo) -> _Memo:
+            def read_window(cut: Window, store: Array) -> Array:
+                cut = self._shifted(cut)
+                return write(store, reader.values(i, cut), memo.used, cut.first)
+
+            store = self.span.loop(read_window, memo.store)
+            return _Memo(store, write(memo.slots, memo.used, i), memo.used + 1)
+
+        # It runs once or not at all. Unlike a branch, a loop leaves the memo where it is.
+        return lax.while_loop(lambda memo: is_wanted & (at(memo.slots, i) < 0), read, memo)
+
+    def row(self, memo: _Memo | None, i: Array) -> Row:
+        i -= self.shift
+        store, slot = (self.square.store, i) if memo is None else (memo.store, at(memo.slots, i))
+        return lambda cut: lax.dynamic_slice(
+            store, (slot, self._shifted(cut).first), (1, cut.width), allow_negative_indices=False
+        )[0]
+
+    def effect(self, memo: Any, change: Array, out: Array) -> tuple[Any, Array]:
+        """Write −K `change` into the span of `out`, from just the rows that changed."""
+
+        def gather(j: Array, state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+            (memo, moved, count), is_moved = state, at(change, j) != 0
+            return self.fetch(memo, j, is_moved), write(moved, j, count), count + is_moved
+
+        start = memo, jnp.zeros(SIDE, jnp.int32), np.int32(0)
+        memo, moved, count = lax.fori_loop(self.span.first, self.span.stop, gather, start)
+
+        def total(cut: Window, old: Array) -> Array:
+            def add(number: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+                j = at(moved, number)
+                return add_exactly(*sums, -at(change, j) * self.row(memo, j)(cut))
+
+            sums: tuple[Array, Array] = lax.fori_loop(0, count, add, (jnp.zeros_like(old),) * 2)
+            return sums[0]
+
+        return memo, self.span.fill(out, total)
+
+
+class _Work(NamedTuple):
+    """One call's blocks, in few arrays: each argument adds to the cost of a call."""
+
+    vectors: AnyArray  # (4, SIDE) lower, upper, start and errors
+    groups: AnyArray  # (g, SIDE), or `None` for one: XLA aborts if a routine ignores an argument
+    scalars: AnyArray  # (_MOST_LANES, 4 + g) tol, floor, length, unit and margin
+    plan: AnyArray  # (6,) lanes, size, max_steps, is_whole, is_shared and is_complete
+
+
+@as_one_kernel
+def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[Any, ...]:
+    """Return the store if it was written, β, the change of the errors, and each lane's steps."""
+    lower, upper, start, errors = work.vectors
+    lanes, size, max_steps, is_whole, is_shared, is_complete = work.plan
+    errors, origin = errors.astype(store.dtype), jnp.where(is_whole, 0, start)
+    unread = Span(np.int32(0), lanes * size * (1 - is_complete))
+    square = Square(store, reader and reader.prepared(unread), is_complete)
+    zeros = jnp.zeros_like(errors)
+    groups = [None] if work.groups is None else list(work.groups)
+    # A whole problem has a turn without steps first, which gives the errors at its start.
+    turns = 1 + is_whole
+
+    def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        memo, beta, effect, steps = state
+        number, own_turn = jnp.divmod(turn, turns)
+        limit = max_steps * (own_turn == turns - 1)
+        scalars = at(work.scalars, number)
+        span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
+        lane = _Lane(None, zeros, square, span, span.first * is_shared)
+        lane.find_diagonal(store if memo is None else memo.store)
+        problem = DualProblem(None, lower, upper, start, groups, None, scalars[3], scalars[4:])
+        goal = Goal(scalars[0], scalars[1], limit)
+        end = descend(lane, problem, goal, Position(beta, errors + effect), span, memo)
+        memo, effect = lane.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
+        return memo, end.beta, effect, write(steps, end.steps, number)
+
+    slots = jnp.where(is_complete, jnp.arange(SIDE, dtype=jnp.int32), -1)
+    memo = reader and _Memo(store, slots, jnp.int32(0))
+    first = memo, start, zeros, jnp.zeros(_MOST_LANES, jnp.int32)
+    memo, *results = lax.fori_loop(np.int32(0), lanes * turns, take_turn, first)
+    return memo and memo.store, *results
+
+
+def _solve_reading(spare: Array, reader: Reader, work: _Work) -> tuple[Any, ...]:
+    return _solve_in_turn(spare, reader, work)
+
+
+def solve(
+    backend: Backend,
+    square: Square,
+    batch: DualProblem,
+    errors: Floats | None,
+    goals: Floats,
+    max_steps: AnyArray,
+    *,
+    lengths: list[int],
+    is_shared: bool,
+) -> tuple[Square, Iterate]:
+    """Return the square for further use, and each lane's end with the change of its errors."""
+    lanes, size = batch.start.shape
+    vectors, used = aligned((4, SIDE), np.float64, zero=True), slice(lanes * size)
+    fields = *batch[1:4], batch.target if errors is None else errors
+    vectors[:, used] = [field.ravel() for field in fields]
+    groups = np.zeros((batch.groups.shape[1], SIDE), bool)
+    groups[:, used] = np.hstack(batch.groups)
+    spans = rounded_up(np.array(lengths), WINDOW)
+    scalars = padded(np.column_stack([goals, spans, batch.unit, batch.margin]), _MOST_LANES)
+    plan = np.array(
+        [lanes, size, max_steps, errors is None, is_shared, square.is_complete], np.int32
+    )
+    program = _solve_in_turn if square.reader is None else _solve_reading
+    store, beta, effect, steps = backend.run(
+        program, *square[:2], _Work(vectors, groups if len(groups) > 1 else None, scalars, plan)
+    )
+    beta, effect = (np.asarray(vector)[used].reshape(lanes, size) for vector in (beta, effect))
+    square = square if store is None else square._replace(store=store)
+    return square, Iterate(beta, effect, np.asarray(steps)[:lanes])

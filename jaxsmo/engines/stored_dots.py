@@ -1,0 +1,99 @@
+"""Dot products of wide rows, computed once for all the kernels that are functions of them."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsmo._util.arrays import AnyArray, Floats, Matrix, aligned, bucket, is_sparse
+from jaxsmo.engines.source import Source
+from jaxsmo.gram.base import Gram
+from jaxsmo.gram.sources import precomputed
+from jaxsmo.kernels import Kernel, Linear, kernel_class
+
+# Nanoseconds for a float64 value from the table.
+_LOOKUP_COST = 2.1
+# Up to this many rows, problems are solved whole, on float64 values that they compute afresh.
+_FEW_ROWS = 2048
+# Rows whose products are computed at a time.
+_STRIP = 512
+
+
+@kernel_class
+class _Lookup(Kernel):
+    """`kernel` on rows that are (number, squared norm), with their dot products in a table."""
+
+    kernel: Kernel
+    dots: AnyArray  # flat, so that tables of about the same size share their programs
+    stride: AnyArray
+
+    def __call__(self, A: AnyArray, B: AnyArray) -> AnyArray:
+        index = (A[:, :1] * self.stride).astype(jnp.int32) + B[:, 0].astype(jnp.int32)
+        dots = self.dots.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return self.kernel.from_dots(dots, A[:, 1:], B[:, 1])
+
+
+def in_place_of(outer: Kernel, kernel: Kernel) -> Kernel:
+    """Return what gives `kernel`'s values on the rows of a source whose own kernel is `outer`."""
+    return replace(outer, kernel=kernel) if isinstance(outer, _Lookup) else kernel
+
+
+class _StoredSource(Source):
+    def __init__(self, direct: Source, dots: Floats) -> None:
+        count, self._direct = direct.count, direct
+        kernel = direct.kernel if isinstance(direct.kernel, Kernel) else Linear()
+        rows = np.column_stack([np.arange(count), dots[: count**2 : count + 1]])
+        super().__init__(_Lookup(kernel, dots, float(count)), rows, direct.backend)
+
+    def gram(self, dtype: type[np.floating], other: Matrix = None, *, swap: bool = False) -> Gram:
+        gram = super().gram(dtype, other, swap=swap)
+        gram.cost = _LOOKUP_COST
+        return gram
+
+    @property
+    def rounding_scale(self) -> Floats:
+        return self._direct.rounding_scale
+
+
+def _all_dots(source: Source) -> Floats:
+    count, rows = source.count, np.arange(source.count)
+    is_given = source.kernel is precomputed
+    gram = (source if is_given else Source(Linear(), source.shifted_rows(), source.backend)).exact
+    flat = aligned((bucket(count**2, 1 << 20),), np.float64)
+    dots = flat[: count**2].reshape(count, count)
+    for start in range(0, count, _STRIP):
+        strip = slice(start, start + _STRIP)
+        gram.columns(rows[strip], rows[start:], dots[strip, start:])
+        dots[strip.stop :, strip] = dots[strip, strip.stop :].T
+    return flat
+
+
+def _is_lookup_cheaper(source: Source) -> bool:
+    kernel = source.formula
+    if not isinstance(kernel, Kernel) or not kernel.uses_dots():
+        return kernel is precomputed and source.count <= _FEW_ROWS
+    if source.count <= _FEW_ROWS:
+        return is_sparse(source.X) or source.exact.cost > _LOOKUP_COST
+    return not source.is_linear and source.fast.cost > _LOOKUP_COST
+
+
+class StoredDots:
+    """Keeps the float64 dot products of one set of rows, for sources with different kernels."""
+
+    def __init__(self) -> None:
+        self._by_centring: dict[bool, Floats] = {}
+
+    def serve(self, source: Source, values: float, budget: int) -> Source:
+        """Return a source with the same values: from the table if that costs less, else itself.
+
+        `values` is about how many all its users will need, and `budget` is in bytes.
+        """
+        size, key = source.count**2, source.centre is None
+        # Lookups use 32-bit indices.
+        if not source.backend.is_cpu or size >= 2**31 or not _is_lookup_cheaper(source):
+            return source
+        if key not in self._by_centring:
+            if values < 2 * size or 8 * size * (len(self._by_centring) + 1) > budget:
+                return source
+            self._by_centring[key] = _all_dots(source)
+        return _StoredSource(source, self._by_centring[key])

@@ -1,1 +1,0 @@
-"""The pair update and the rules that choose pairs."""

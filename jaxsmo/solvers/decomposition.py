@@ -1,0 +1,311 @@
+"""The block driver's course for one problem, from its start to a verified solution."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jaxsmo._util.arrays import Floats, Indices, fitting
+from jaxsmo.engines.blocks import Block
+from jaxsmo.qp import optimality
+from jaxsmo.qp.problem import DualProblem, in_float64
+from jaxsmo.qp.rounding import gap_rounding
+from jaxsmo.qp.solution import AIM, Solution, Status, conclude
+from jaxsmo.solvers import verify, working_set
+from jaxsmo.solvers.ill_conditioned import fallback, polish
+from jaxsmo.solvers.ill_conditioned.margin import MarginWatch
+from jaxsmo.solvers.ill_conditioned.progress import Crawl, exact_errors
+from jaxsmo.solvers.requests import Course, Products, Request, Solved
+from jaxsmo.solvers.settings import Settings, ignore_progress
+from jaxsmo.solvers.shrinking import ActiveSet, Backlog
+
+# The share of `tol` by which a problem may be solved further, to leave nothing in doubt.
+_MOST_DOUBT = 0.8
+# A block is solved to this share of the gap: more would be undone by the next block.
+_BLOCK_PROGRESS = 0.1
+# The gap falls to this share between admissions of new rows.
+_ADMISSION_PROGRESS = 0.5
+# Parked rows are first reviewed at this multiple of the aim: one that returns later undoes more.
+_EARLY_REVIEW = 150
+# Rows in the first sample, and the most by which one admission multiplies the rows seen.
+_FIRST_ROWS, _GROWTH = 512, 3.0
+# Violators that one admission should bring.
+_ARRIVALS = 1024
+# The share of variables whose errors cost little to recompute beside the fit.
+_FEW_AT_BOUNDS = 0.05
+# The most checks: only rounding can make them fail again and again.
+_CHECKS = 12
+
+
+def lottery(samples: Indices) -> Indices:
+    """Return a fixed pseudo-random ticket for each row, the same in every problem over it."""
+    mixed = samples.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
+    return np.asarray(mixed >> np.uint64(33), np.int32)
+
+
+class Track:
+    """The state of one problem in the block driver.
+
+    `scale` is each variable's rounding scale, `dtype` that of the fast kernel values, and `steps`
+    what the problem has had already. `note` is told each new β, and `finish` the solution.
+    See `Crawl` for `diagonal`, and `choose_block` for `is_frugal`.
+    """
+
+    def __init__(
+        self,
+        problem: DualProblem,
+        settings: Settings,
+        *,
+        scale: Floats,
+        diagonal: Callable[[], Floats],
+        dtype: type[np.floating],
+        steps: int,
+        is_frugal: bool,
+        note: Callable[[Floats], None],
+        finish: Callable[[Solution], None] = ignore_progress,
+    ) -> None:
+        self.problem, self.settings, self.steps = problem, settings, steps
+        self.active = ActiveSet(problem)
+        self.drift = verify.Drift(scale, dtype)
+        self.crawl = Crawl(len(scale), diagonal, steps)
+        self._margin = MarginWatch(problem, scale, diagonal)
+        self.products = Products(problem.sample)
+        self.is_exact = dtype is np.float64 or self.crawl.is_crawling
+        self.status, self._checks = Status.RUNNING, 0
+        self.gap, self._last_steps, self._note = np.inf, np.inf, note
+        self._diagonal, self._finish = diagonal, finish
+        self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
+
+    def run(self) -> Course[Solution]:
+        end, scale = (yield from self._solve()), self.drift.scale
+        end = yield from fallback.usable(self.problem, end, scale, self.products, self._follow)
+        self._finish(end)
+        return end
+
+    def _follow(self, problem: DualProblem) -> Course[Solution]:
+        """Solve another problem over the same variables, within what is left of the limits."""
+        return Track(
+            problem,
+            replace(self.settings, max_steps=self.settings.max_steps - self.steps),
+            scale=self.drift.scale,
+            diagonal=self._diagonal,
+            dtype=np.float64,
+            steps=0,
+            is_frugal=self._is_frugal,
+            note=ignore_progress,
+        )._solve()
+
+    def _solve(self) -> Course[Solution]:
+        yield from self._take_in_rows()
+        if not self._is_settled() and self.gap > _EARLY_REVIEW * self._aim:
+            yield from self._descend(_EARLY_REVIEW * self._aim)
+        yield from self._review()
+        while True:
+            while self.active.has_parked or not self._is_settled():
+                if self._wants_remedy and not self._is_settled():
+                    yield from self._remedy()
+                yield from self._descend(0.0)
+                yield from self._review()
+            self._checks += 1
+            solution = yield from self._check(is_last=self._checks == _CHECKS)
+            if solution.status != Status.RUNNING:
+                return solution
+            # From exact errors, a small correction in float32 is rounded far less than the fit was.
+            self.is_exact |= self.crawl.is_crawling or self._checks > 1
+
+    def _account(self, changed: Indices, change: Floats, *, is_review: bool = False) -> None:
+        if not self.is_exact or self.drift.is_float64:
+            (self.drift.catch_up if is_review else self.drift.add)(changed, change)
+
+    def _admit(self, backlogs: list[Backlog], *, is_patient: bool = False) -> Course[None]:
+        products = self.products.each(backlogs, is_exact=self.is_exact, is_patient=is_patient)
+        self.active.admit(backlogs, (yield from products))
+
+    @property
+    def _wants_remedy(self) -> bool:
+        crawl = self.crawl
+        return crawl.wants_restart or (crawl.is_crawling and crawl.total_work > self._margin.due)
+
+    def _remedy(self) -> Course[None]:
+        """Give up if the margin has collapsed, or else restart if that is due."""
+        yield from self._review()
+        active, crawl, margin, problem = self.active, self.crawl, self._margin, self.problem
+        beta, errors = active.beta, active.errors
+        errors[:] = yield from exact_errors(problem, beta, self.products)
+        if margin.has_collapsed(beta, errors, crawl.total_work):
+            self.status = Status.STALLED
+        elif crawl.wants_restart:
+            better = yield from crawl.restart(
+                problem, beta, errors, self.products, aim=self._aim, most_work=margin.most_work
+            )
+            if better is not None:
+                active.move(np.arange(len(beta)), problem, better[0])
+                errors[:] = better[1]
+
+    def _take_in_rows(self) -> Course[None]:
+        """Grow the problem from a random sample of its rows.
+
+        A sample gives roughly the right function at little cost. Against it most later rows are
+        plainly no support vectors, and are parked at once.
+        """
+        active, count = self.active, len(self.problem.sample)
+        started = np.flatnonzero(self.problem.start)
+        self._account(started, self.problem.start[started])
+        if len(started) or not self.settings.shrinking or count <= 2 * _FIRST_ROWS:
+            yield from self._admit([active.newcomers(np.arange(count))])
+            return
+        order = np.argsort(lottery(self.problem.sample))
+        seen, arriving = 0, _FIRST_ROWS
+        while True:
+            # A small remainder is not worth a turn of its own.
+            stop = count if seen + 1.5 * arriving > count else seen + arriving
+            newcomers = np.sort(order[seen:stop])
+            yield from self._admit([active.newcomers(newcomers)])
+            if stop == count:
+                return
+            self._measure()
+            yield from self._descend(_ADMISSION_PROGRESS * self.gap)
+            rate = max(int(np.count_nonzero(active.all_beta[newcomers])), 1) / len(newcomers)
+            seen = stop
+            arriving = int(min(max(_ARRIVALS / rate, seen / 16), _GROWTH * seen))
+
+    def _review(self) -> Course[None]:
+        """Bring every parked variable up to date and back."""
+        if self.active.has_parked:
+            backlogs = self.active.release()
+            self._account(backlogs[-1].changed, backlogs[-1].change, is_review=True)
+            yield from self._admit(backlogs, is_patient=True)
+
+    def _measure(self) -> None:
+        """Find the active variables' gap, and the gap to aim for."""
+        active = self.active
+        self._ends = ends = optimality.extremes(active.errors, active.masks)
+        self.gap = float(ends.gap)
+        offsets = ends.middle
+        # The verdict's offsets cost more, and can give nu-SVC a smaller unit than these.
+        if self._checks and self.problem.margin.any():
+            offsets = optimality.offsets(active.problem, active.beta, active.errors)
+        self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
+        if self.is_exact:
+            scale = self.drift.scale[active.members]
+            floor = float(gap_rounding(active.problem, scale, active.beta))
+        else:
+            floor = self.drift.typical
+        tol = self.settings.tol * self._unit
+        # Going a little further is cheaper than checking every free variable in float64.
+        doubt = 0.0 if self.is_exact else self.drift.usual_doubt
+        self._aim = max(AIM * tol - max(floor, doubt if doubt < _MOST_DOUBT * tol else 0.0), floor)
+        if np.isnan(self.gap) or self.gap == np.inf:
+            self.status = Status.NONFINITE
+
+    def _is_settled(self) -> bool:
+        """Measure, and say whether steps at the present precision have nothing more to give."""
+        self._measure()
+        if self.status == Status.RUNNING and self.gap > self._aim:
+            limit = self.settings.limit_reached(self.steps)
+            self.status = Status.STALLED if self.crawl.has_stalled else limit
+        needs_float64 = self.crawl.is_crawling and not self.is_exact
+        return self.status != Status.RUNNING or self.gap <= self._aim or needs_float64
+
+    def _descend(self, enough: float) -> Course[None]:
+        """Solve blocks until the active gap is settled or is `enough`."""
+        for blocks in itertools.count():
+            if self._is_settled() or (blocks and (self.gap <= enough or self._wants_remedy)):
+                return
+            self.settings.report(0, self.gap / (self._unit or 1))
+            if self.settings.shrinking:
+                working_set.shrink(self.active, self._ends)
+            yield from self._solve_block(enough)
+
+    def _solve_block(self, enough: float) -> Course[None]:
+        active, crawl = self.active, self.crawl
+        places = working_set.choose_block(
+            active, self._ends, self._recent, last_steps=self._last_steps, is_frugal=self._is_frugal
+        )
+        part = active.problem.take(places)._replace(start=active.beta[places])
+        # Only differences within a group matter, and float32 resolves them best near zero.
+        offsets = (self._ends.middle[:, None] * part.groups).sum(0)
+        errors = active.errors[places] - offsets
+        is_all = len(places) == len(active.members)
+        # With nu-SVC the aim moves with the margin, so even the last block goes by stages.
+        is_last = is_all and not self.problem.margin.any()
+        size = fitting(len(places), working_set.BLOCK_SIZES)
+        floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
+        limit = crawl.step_limit(size, int(optimality.is_free(part, part.start).sum()))
+        allowed = int(min(limit, self.settings.max_steps - self.steps))
+        block = Block(part, errors, 0.0, floor, allowed, crawl.is_crawling)
+        solved: Solved = yield Request(block, self.is_exact)
+        self.steps, self._last_steps = self.steps + solved.steps, solved.steps
+        beta, new_errors = solved.beta, solved.errors
+        if not np.isfinite(new_errors).all():
+            self.status = Status.NONFINITE
+            return
+        if beta.dtype != np.float64:
+            beta = in_float64(part, beta)
+        if solved.steps == limit and solved.matrix is not None:
+            free = int(optimality.is_free(part, beta).sum())
+            beta, new_errors = polish.polish(solved.matrix, part, beta, new_errors)
+            crawl.record_polish(free, free - int(optimality.is_free(part, beta).sum()))
+        gain = float(((beta - part.start) * (errors + new_errors)).sum()) / 2
+        crawl.record(size, solved.steps, gap=self.gap, gain=gain)
+        changed, change = active.move(places, part, beta)
+        self._note(active.all_beta)
+        self._recent[:] = False
+        self._recent[changed] = True
+        self._account(changed, change)
+        active.errors[places] = new_errors + offsets
+        if not is_all:
+            yield from self._update_outside(places, changed, change)
+
+    def _update_outside(self, places: Indices, changed: Indices, change: Floats) -> Course[None]:
+        """Bring up to date the active errors that are not at a block's `places`."""
+        is_outside = np.ones(len(self.active.members), bool)
+        is_outside[places] = False
+        outside = Backlog(self.active.members[is_outside], changed, change)
+        self.crawl.record_product(len(outside.variables) * len(changed))
+        self.active.errors[is_outside] -= yield from self.products.one(
+            outside, is_exact=self.is_exact
+        )
+
+    def _check(self, *, is_last: bool) -> Course[Solution]:
+        """Recompute in float64 every error that could decide the verdict, and give it.
+
+        If the problem is still open it goes on with those variables active.
+        """
+        active, problem, tol = self.active, self.problem, self.settings.tol
+        beta, errors = active.beta, active.errors  # all are active after a review
+        floor = gap_rounding(problem, self.drift.scale, beta)
+        is_known = np.zeros(len(beta), bool)
+        if self.status == Status.NONFINITE:
+            errors[:], is_known[:] = np.nan, True
+        self.drift.begin_check(beta)
+        is_cut_short = self.status in (Status.MAX_STEPS, Status.MAX_TIME)
+        # Errors at a bound weigh most in the objective, so they are made exact too if they are few.
+        is_bound = (beta != 0) & ~optimality.is_free(problem, beta)
+        is_bound &= is_bound.mean() <= _FEW_AT_BOUNDS
+        while not is_known.all():
+            self._measure()
+            limit = max(tol * self._unit, self.gap if is_cut_short else 0) - floor
+            bounds = self.drift.bounds()
+            doubt = verify.in_doubt(errors, active.masks, bounds, limit, probe=not is_known.any())
+            fresh = np.flatnonzero((doubt | is_bound) & ~is_known)
+            if not len(fresh):
+                break
+            product = yield from self.products.one(active.newcomers(fresh), is_exact=True)
+            exact = problem.target[fresh] - product
+            self.drift.recomputed(fresh, exact - errors[fresh])
+            errors[fresh], is_known[fresh] = exact, True
+        self._measure()
+        if self.status == Status.RUNNING and (is_last or (self.is_exact and self.gap <= 4 * floor)):
+            self.status = Status.ROUNDING
+        solution = conclude(
+            problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=self.status
+        )
+        if solution.status != Status.CONVERGED and solution.gap <= tol and self._unit:
+            # Only its uncertainty kept this gap from passing, so alone it would mislead.
+            solution = solution._replace(gap=solution.gap + floor / self._unit)
+        if solution.status == Status.RUNNING:
+            active.park(is_known | (working_set.pressure(active, self._ends) >= 0))
+        return solution

@@ -1,0 +1,1 @@
+"""How the block driver notices slow convergence, and its remedies for it."""
