@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 from scipy import sparse
 
-from jaxsmo.estimators.base import BaseSVM
+from jaxsmo.estimators import fitting
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def default_solver():
     """With JAXSMO_TEST_SOLVER=device, say, that solver takes the place of "auto" in every test."""
-    solver, settings_of = os.environ.get("JAXSMO_TEST_SOLVER"), BaseSVM._settings
+    solver, settings_of = os.environ.get("JAXSMO_TEST_SOLVER"), fitting.settings_for
 
     def with_solver(model, *arguments):
         found = settings_of(model, *arguments)
@@ -24,7 +24,7 @@ def default_solver():
 
     with pytest.MonkeyPatch.context() as patch:
         if solver:
-            patch.setattr(BaseSVM, "_settings", with_solver)
+            patch.setattr(fitting, "settings_for", with_solver)
         yield
 
 

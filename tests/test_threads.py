@@ -2,10 +2,13 @@ import subprocess
 import sys
 import threading
 
+import joblib
 import numpy as np
 import pytest
 
-from jaxsmo._util.threads import Pool, free_cores, side_by_side
+from jaxsmo._util import threads as module
+from jaxsmo._util.threads import Pool, free_cores, raise_if_cancelled, side_by_side
+from jaxsmo.runtime.backend import HOST
 
 SCRIPT = """
 import threading
@@ -44,3 +47,31 @@ def test_a_core_is_not_free_while_another_thread_works(monkeypatch):
         during = free_cores(99), free_cores(1)
         may_end.set()
     assert (own.result(), *during, free_cores(99)) == (99, 98, 1, 99)
+
+
+def test_leaving_a_pool_drops_waiting_work_and_cancels_nested_work():
+    has_begun, has_left = threading.Event(), threading.Event()
+
+    def inner():
+        raise_if_cancelled()
+        has_begun.set()
+        has_left.wait(30)
+        raise_if_cancelled()
+
+    def outer():
+        with Pool(1) as pool:
+            pool.submit(inner).result()
+
+    with Pool(1) as pool:
+        running, waiting = pool.submit(outer), pool.submit(outer)
+        assert has_begun.wait(30)
+    has_left.set()
+    assert waiting.cancelled() and isinstance(running.exception(30), InterruptedError)
+    raise_if_cancelled()
+
+
+def test_the_threads_keep_to_a_containers_quota(monkeypatch, request):
+    request.addfinalizer(module.core_count.cache_clear)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 3)
+    module.core_count.cache_clear()
+    assert HOST.workers == 3

@@ -19,7 +19,7 @@ from jaxsmo.engines.cpu.store import Square, SquareGram, square_of
 from jaxsmo.engines.kinds import tiled_gram
 from jaxsmo.engines.placement import Placement
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.base import Gram, MatVec
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.remote import RemoteMatrix, row_moments
 from jaxsmo.gram.sources import AnyKernel
@@ -120,10 +120,10 @@ class HostsGram(SquareGram):
         rows, places = np.unique(samples, return_inverse=True)
         return square_of(self._against(rows, None), places, share)
 
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         gram, numbers = self._against(product.columns, self._own), np.arange(len(product.columns))
         result: Floats = self._source.X.collect(
-            product.rows, lambda own: gram.times(Product(own, numbers, product.weights))
+            product.rows, lambda own: gram.times(MatVec(own, numbers, product.weights))
         )
         return result
 

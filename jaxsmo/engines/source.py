@@ -10,7 +10,7 @@ import numpy as np
 from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse, row_count
 from jaxsmo.engines.kinds import tiled_gram
 from jaxsmo.engines.placement import Placement, Uploads, padded_height
-from jaxsmo.gram.base import WORTH_CACHING, Gram, Product, merged
+from jaxsmo.gram.base import WORTH_CACHING, Gram, MatVec, merged
 from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.dense import standard_width
@@ -264,7 +264,7 @@ class Source:
 
     def expand(self, rows: Indices, columns: Indices, weights: Floats) -> Floats:
         """Return K[rows, columns] @ weights in float64, for any weights that may be mostly zero."""
-        return self.exact.times_each([Product(rows, *merged(columns, weights))])[0]
+        return self.exact.times_each([MatVec(rows, *merged(columns, weights))])[0]
 
     def shifted_rows(self, rows: Indices | slice = slice(None)) -> Matrix:
         """Return some rows less the centre."""

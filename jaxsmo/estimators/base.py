@@ -1,56 +1,37 @@
 """The course of a fit, shared by the five estimators."""
 
-import math
 import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, check_random_state
+from sklearn.utils import Tags
 
 from jaxsmo._util.arrays import Floats, Indices, row_count, select
 from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo._util.memory import host_memory
 from jaxsmo._util.writing import FilePath
-from jaxsmo.engines.placement import Uploads
-from jaxsmo.engines.several_hosts import HostsMatrix, HostsSource
 from jaxsmo.engines.source import Source
-from jaxsmo.estimators import inputs
+from jaxsmo.estimators import fitting, inputs
+from jaxsmo.estimators.fitting import LIMITS, Task
 from jaxsmo.estimators.predictor import Predictor
 from jaxsmo.estimators.progress import progress_bar
 from jaxsmo.gram.base import merged, union
-from jaxsmo.gram.remote import DeviceMatrix, accelerator_of
-from jaxsmo.gram.sources import AnyKernel, precomputed, subset
+from jaxsmo.gram.remote import accelerator_of
+from jaxsmo.gram.sources import precomputed, subset
 from jaxsmo.models import outcome
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.runtime.backend import Backend, is_device_set
-from jaxsmo.solvers import batch
+from jaxsmo.runtime.backend import Backend
 from jaxsmo.solvers.checkpoint import Checkpoint
-from jaxsmo.solvers.on_device import repays_accelerator
-from jaxsmo.solvers.pairwise import PairwiseSMO
 from jaxsmo.solvers.settings import Settings
 
 # What a problem, its solution and the model keep for each variable.
 _BYTES_PER_VARIABLE = 64
-_LIMITS = (Status.MAX_STEPS, Status.MAX_TIME)
-
-
-@dataclass
-class Task:
-    """The dual problems of one fit, over the caller's row numbers."""
-
-    problems: list[DualProblem]
-    outputs: list[int]  # which of the model's scores each problem gives
-    constants: Floats  # (p,) the scores that need no problem; the rest are overwritten
-    classes: Indices | None = None  # (n,) each row's class, by which support vectors are sorted
-    # Problems solved in the same batch for the estimator's own use, and what it needs for that.
-    extras: list[DualProblem] = field(default_factory=list)
-    context: Any = None
 
 
 def refuse_if_too_large(variables: int, problems: int) -> None:
@@ -116,7 +97,7 @@ class BaseSVM(Predictor, ABC):
         named = Backend.named(self.device, self.n_devices, accelerator_of(X))
         X = inputs.check_rows(self, X, reset=True, stays_on=named)
         weight = inputs.check_weights(sample_weight, row_count(X))
-        task = self._pose(y, weight)
+        task = fitting.pose(self, y, weight)
         if self.warm_start and self.__sklearn_is_fitted__():
             self._start_from_last_fit(task, row_count(X))
         kernel = inputs.make_kernel(self, X, weight)
@@ -127,25 +108,21 @@ class BaseSVM(Predictor, ABC):
         if len(rows) < row_count(X):
             used = subset(X, rows, kernel)
             problems = [p._replace(sample=np.searchsorted(rows, p.sample)) for p in problems]
-        backend = self._backend(used, [len(problem.sample) for problem in problems])
-        source, settings = self._source(kernel, used, backend), self._settings(backend, began)
-        count = len(task.problems)
+        backend = fitting.backend_for(self, used, [len(problem.sample) for problem in problems])
+        source = fitting.source_for(self, kernel, used, backend)
+        settings = fitting.settings_for(self, backend, began)
 
         def finish(number: int, solution: Solution) -> None:
             # One problem without a solution fails the fit, so the others need not crawl on.
-            if number < count:
+            if number < len(task.problems):
                 self._refuse_if_useless(source, problems[number], solution)
 
         with progress_bar(len(problems), self.verbose) as report:
             solutions = self._solve_with_checkpoint(
                 source, problems, replace(settings, report=report, finish=finish)
             )
-        # A fold that a limit cut short makes the probabilities as doubtful as any other result.
-        cut = [end for end in solutions[count:] if end.status in _LIMITS]
-        self._adopt(X, source, task, solutions[:count], cut)
-        if task.extras:
-            places = np.searchsorted(rows, np.arange(row_count(X)))
-            self._use_extras(source, places, task, solutions[count:])
+        places = np.searchsorted(rows, np.arange(row_count(X)))
+        fitting.adopt(self, X, source, places, task, solutions)
 
     def _use_extras(
         self, source: Source, places: Indices, task: Task, ends: list[Solution]
@@ -153,55 +130,16 @@ class BaseSVM(Predictor, ABC):
         """Take in the solutions of `task.extras`; the caller's row i is `places[i]` of `source`."""
         raise NotImplementedError
 
-    def _backend(self, X: Any, sizes: list[int]) -> Backend:
-        """Return where to solve problems of so many variables over the rows of X."""
-        if isinstance(X, DeviceMatrix):
-            return X.backend
-        backend = Backend.named(self.device, self.n_devices)
-        is_chosen = self.device or self.n_devices != 1 or is_device_set()
-        if backend.is_cpu or is_chosen or isinstance(X, HostsMatrix):
-            return backend
-        return backend if repays_accelerator(X, sizes) else Backend.named("cpu")
-
-    def _settings(self, backend: Backend, began: float | None = None) -> Settings:
-        return Settings(
-            tol=float(self.tol),
-            max_steps=math.inf if self.max_iter == -1 else self.max_iter,
-            deadline=(began or time.monotonic()) + (self.max_time or math.inf),
-            cache_bytes=backend.cache_bytes(self.cache_size),
-            shrinking=self.shrinking,
-            solver="block" if self.solver == "pairwise" else self.solver,
-        )
-
-    def _source(
-        self, kernel: AnyKernel, X: Any, backend: Backend, uploads: Uploads | None = None
-    ) -> Source:
-        kind = HostsSource if isinstance(X, HostsMatrix) else Source
-        source = kind(kernel, X, backend, may_shift=self._is_balanced, uploads=uploads)
-        inputs.check_domain(kernel, X)
-        inputs.check_symmetry(source)
-        return source
-
-    def _solve(
-        self, source: Source, problems: list[DualProblem], settings: Settings
-    ) -> list[Solution]:
-        if self.solver != "pairwise" and self.selection == "second_order":
-            return batch.solve(source, problems, settings)
-        state = getattr(self, "random_state", None)
-        seed = 0 if state is None else int(check_random_state(state).randint(2**31 - 1))
-        driver = PairwiseSMO(self.selection, seed=seed)
-        return [driver.run(driver.start(source, p, settings)).solution for p in problems]
-
     def _solve_with_checkpoint(
         self, source: Source, problems: list[DualProblem], settings: Settings
     ) -> list[Solution]:
         if self.checkpoint is None:
-            return self._solve(source, problems, settings)
+            return fitting.solve(self, source, problems, settings)
         checkpoint = Checkpoint(self.checkpoint, self.checkpoint_interval, problems)
         problems, is_done = checkpoint.resume(problems), False
         try:
-            ends = self._solve(source, problems, replace(settings, note=checkpoint.note))
-            is_done = all(end.status not in _LIMITS for end in ends)
+            ends = fitting.solve(self, source, problems, replace(settings, note=checkpoint.note))
+            is_done = all(end.status not in LIMITS for end in ends)
             return ends
         finally:
             checkpoint.close(is_done=is_done)
@@ -230,7 +168,7 @@ class BaseSVM(Predictor, ABC):
         source: Source,
         task: Task,
         solutions: list[Solution],
-        others: Sequence[Solution] = (),
+        others: Sequence[Solution],
     ) -> None:
         """Set the fitted attributes, or raise if a problem has no usable solution."""
         for problem, solution in zip(task.problems, solutions, strict=True):
@@ -265,7 +203,7 @@ class BaseSVM(Predictor, ABC):
         self.converged_ = all(solution.status == Status.CONVERGED for solution in solutions)
         self.fit_status_ = int(not self.converged_)
         if reason := outcome.shortfall(solutions, self.tol):
-            warnings.warn(reason, ConvergenceWarning, stacklevel=4)
+            warnings.warn(reason, ConvergenceWarning, stacklevel=5)
 
     def _intercept(self, problem: DualProblem, solution: Solution) -> float:
         return float(solution.intercept)

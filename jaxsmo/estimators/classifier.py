@@ -16,7 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsmo._util.arrays import Floats, Indices, Mask
 from jaxsmo.engines.source import Source
 from jaxsmo.estimators import inputs
-from jaxsmo.estimators.base import BaseSVM, Task, refuse_if_too_large
+from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
+from jaxsmo.estimators.fitting import Task
 from jaxsmo.models import multiclass, probability
 from jaxsmo.models.expansion import Term
 from jaxsmo.qp.problem import DualProblem

@@ -20,7 +20,7 @@ from jaxsmo.estimators.rows import check_rows as check_rows
 from jaxsmo.estimators.rows import has_kernel_object as has_kernel_object
 from jaxsmo.estimators.rows import is_clean
 from jaxsmo.gram.remote import RemoteMatrix, on_host, row_moments
-from jaxsmo.gram.sources import AnyKernel, precomputed
+from jaxsmo.gram.sources import ASYMMETRY, AnyKernel, precomputed
 
 _SCALED_KERNELS = {"rbf": kernels.RBF, "laplacian": kernels.Laplacian, "chi2": kernels.ChiSquared}
 _PLAIN_KERNELS = {"linear": kernels.Linear, "cosine": kernels.Cosine, "tanimoto": kernels.Tanimoto}
@@ -28,8 +28,6 @@ KERNEL_NAMES = (*_PLAIN_KERNELS, *_SCALED_KERNELS, "poly", "sigmoid", "precomput
 
 # scikit-learn's default for `probability`, which reaches us through its `get_params`.
 _UNSET = "deprecated"
-# A matrix is symmetric if it differs from its transpose by no more than float32 sums would.
-_ASYMMETRY = 1e-5
 _CHUNK_VALUES = 1 << 18
 # Squared norms within this factor of one keep their digits, and their sums cannot overflow.
 _LARGEST_SQUARE = 1e300
@@ -238,7 +236,7 @@ def check_symmetry(source: Source) -> None:
     if source.kernel is not precomputed:
         rows = np.arange(0, source.count, max(source.count // 64, 1))
         K = source.exact.columns(rows, rows)
-    allowed = _ASYMMETRY * max(K.max(), -K.min())
+    allowed = ASYMMETRY * max(K.max(), -K.min())
     for start in range(0, len(K), 256):
         if (
             np.abs(K[start : start + 256, start:] - K[start:, start : start + 256].T).max()

@@ -9,7 +9,8 @@ from sklearn.utils import Tags
 
 from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators import inputs
-from jaxsmo.estimators.base import BaseSVM, Task, refuse_if_too_large
+from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
+from jaxsmo.estimators.fitting import Task
 from jaxsmo.qp.problem import DualProblem
 
 

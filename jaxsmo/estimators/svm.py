@@ -10,8 +10,9 @@ from sklearn.base import OutlierMixin
 
 from jaxsmo._util.arrays import Floats
 from jaxsmo._util.writing import FilePath
-from jaxsmo.estimators.base import BaseSVM, Task
+from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.estimators.classifier import BaseClassifier
+from jaxsmo.estimators.fitting import Task
 from jaxsmo.estimators.regressor import BaseRegressor
 from jaxsmo.qp import formulations
 from jaxsmo.qp.problem import DualProblem

@@ -11,7 +11,7 @@ import pandas as pd
 
 from jaxsmo.files import identifiers, steps, words
 from jaxsmo.files.reading import Expected, Layout, Piece, Reading
-from jaxsmo.files.table import Block
+from jaxsmo.files.table import TableRows
 
 # A text column with more distinct values than this, and than half its rows, names the rows.
 _MANY_CATEGORIES = 20
@@ -35,7 +35,7 @@ class Roles:
             return ""
         return f". If the column holds categories, give --categorical {place + 1}"
 
-    def _labels(self, block: Block, are_numbers: bool) -> np.ndarray | None:
+    def _labels(self, block: TableRows, are_numbers: bool) -> np.ndarray | None:
         if self.label is None or (self.layout is None and block.is_missing(self.label)):
             return None
         if self.label in self.text:
@@ -45,7 +45,7 @@ class Roles:
             return block.numbers(self.label, other)
         return block.class_labels(self.label, self._remedy(self.label) or other)
 
-    def read(self, block: Block, reading: Reading) -> Piece:
+    def read(self, block: TableRows, reading: Reading) -> Piece:
         for place in self.unused:
             block.require_empty(place)
         used = self.features if self.label is None else [*self.features, self.label]
@@ -67,7 +67,7 @@ class Roles:
         return Piece(pd.DataFrame(X, columns=self.names) if self.names else X, y)
 
 
-def _columns(block: Block) -> tuple[list[int], list[int]]:
+def _columns(block: TableRows) -> tuple[list[int], list[int]]:
     """Return the places of the table's columns, and of the nameless, empty ones between them."""
     names, columns, unused = block.dialect.names, [], []
     for place in range(block.dialect.width):
@@ -82,7 +82,7 @@ def _columns(block: Block) -> tuple[list[int], list[int]]:
     return columns, unused
 
 
-def _place(block: Block, option: str, wanted: str) -> int:
+def _place(block: TableRows, option: str, wanted: str) -> int:
     """Find the column that an option names: by the header, or else by number."""
     names, width = block.dialect.names, block.dialect.width
     if names and (place := int(words.find([wanted], names)[0])) >= 0:
@@ -93,12 +93,12 @@ def _place(block: Block, option: str, wanted: str) -> int:
     raise ValueError(f"{option} {wanted}: no such column. {known}; numbers run from 1 to {width}")
 
 
-def _holds_ids(block: Block, place: int, *, is_first: bool) -> bool:
+def _holds_ids(block: TableRows, place: int, *, is_first: bool) -> bool:
     name = block.dialect.names[place] if block.dialect.names else ""
     return identifiers.holds_ids(block.cells[:, place], name, is_first=is_first)
 
 
-def _choose_label(block: Block, reading: Reading, columns: list[int]) -> int | None:
+def _choose_label(block: TableRows, reading: Reading, columns: list[int]) -> int | None:
     if reading.label is not None:
         label = _place(block, "--label", reading.label)
         if label not in columns:
@@ -120,7 +120,7 @@ def _choose_label(block: Block, reading: Reading, columns: list[int]) -> int | N
 
 
 def _id_columns(
-    block: Block, reading: Reading, columns: list[int], features: list[int]
+    block: TableRows, reading: Reading, columns: list[int], features: list[int]
 ) -> list[int]:
     """Return the features that only name or number the rows, unless there are no others."""
     kept = {_place(block, "--keep", name) for name in reading.keep or ()}
@@ -139,7 +139,7 @@ def _id_columns(
     return ids
 
 
-def for_training(block: Block, reading: Reading) -> Roles:
+def for_training(block: TableRows, reading: Reading) -> Roles:
     """Choose the label and the kind of each column from the first rows and the options."""
     (columns, unused), names = _columns(block), block.dialect.names
     ignored = {_place(block, "--ignore", name) for name in reading.ignore or ()}
@@ -196,7 +196,7 @@ def expectations(model: Any) -> Expected:
 
 
 def _by_position(
-    block: Block, columns: list[int], expected: Expected
+    block: TableRows, columns: list[int], expected: Expected
 ) -> tuple[list[int], int | None]:
     """Find the training file's columns in their order, with or without its label and its IDs."""
     count, layout = expected.width, expected.layout
@@ -215,7 +215,7 @@ def _by_position(
     return [places[place] for place in features], places.get(total if label is None else label)
 
 
-def for_model(block: Block, reading: Reading, expected: Expected) -> Roles:
+def for_model(block: TableRows, reading: Reading, expected: Expected) -> Roles:
     """Find a model's columns: by name if both sides have names, and otherwise by position."""
     (columns, unused), header = _columns(block), block.dialect.names
     names, other_names, categories, count, classes, layout = expected

@@ -17,7 +17,7 @@ from jaxsmo.files.reading import Lines
 _MARKED_CELLS = 2000
 
 
-class Block:
+class TableRows:
     """Some rows of a table: (n, width) cells of text."""
 
     def __init__(
@@ -139,13 +139,13 @@ class Block:
 
 def blocks(
     head: Lines, rest: Iterator[Lines], dialect: Dialect, decimal: str | None
-) -> Iterator[Block]:
+) -> Iterator[TableRows]:
     """Parse a file, about as many lines at a time as its `head` has.
 
     A decimal mark that one block settles holds for the rest.
     """
     rows = records.split(itertools.chain([head], rest), dialect.delimiter, dialect.first_line)
     while some := list(itertools.islice(rows, len(head.lines))):
-        block = Block(some, dialect, decimal)
+        block = TableRows(some, dialect, decimal)
         yield block
         decimal = block.decimal

@@ -20,7 +20,7 @@ _OUTPUTS_COST, _OUTPUT_COST = 0.06, 0.008
 WORTH_CACHING = 1.9
 
 
-class Product(NamedTuple):
+class MatVec(NamedTuple):
     """A request for K[rows, columns] @ weights."""
 
     rows: Indices  # (r,)
@@ -50,7 +50,7 @@ class Gram(ABC):
         """Return K[rows, columns] transposed, as (c, r), in `out` if that is given."""
 
     @abstractmethod
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         """Return the (r,) or (r, p) product in float64."""
 
     def agreed(self, array: np.ndarray) -> np.ndarray:
@@ -72,13 +72,13 @@ class Gram(ABC):
         out[:count, count:] = out[:count, count - 1 : count]
         out[count:] = out[count - 1].copy()
 
-    def times_each(self, products: list[Product]) -> list[Floats]:
+    def times_each(self, products: list[MatVec]) -> list[Floats]:
         """Serve several problems' vector products, any of which may be empty."""
         needed = [product for product in products if product.size]
         found = iter(self._times_together(needed) if needed else ())
         return [next(found) if p.size else np.zeros(len(p.rows)) for p in products]
 
-    def _times_together(self, products: list[Product]) -> list[Floats]:
+    def _times_together(self, products: list[MatVec]) -> list[Floats]:
         """Serve vector products from shared values where that costs less."""
         if len(products) > 1:
             rows = union([product.rows for product in products])
@@ -90,7 +90,7 @@ class Gram(ABC):
                 weights = np.zeros((len(columns), len(products)))
                 for lane, product in enumerate(products):
                     weights[np.searchsorted(columns, product.columns), lane] = product.weights
-                result = self.times(Product(rows, columns, weights))
+                result = self.times(MatVec(rows, columns, weights))
                 place = np.empty(rows[-1] + 1, np.intp)
                 place[rows] = np.arange(len(rows))
                 return [result[place[p.rows], lane] for lane, p in enumerate(products)]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, select
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.base import Gram, MatVec
 from jaxsmo.gram.tiled import add_product, padded_weights, tiles, unpadded
 from jaxsmo.kernels import Kernel, is_built_in
 from jaxsmo.runtime.backend import Backend, refusing_jax
@@ -48,7 +48,7 @@ class HostGram(Gram):
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         return tiled_columns(self.tile, columns, rows, out)
 
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         rows, columns, weights = product
         out = np.zeros((len(rows), *weights.shape[1:]))
         for items, width in tiles(len(columns), _COLUMN_TILES):

@@ -12,6 +12,10 @@ from jaxsmo.kernels import Kernel
 # A kernel object, or a function of two sets of rows that only the host can run.
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
 
+# A caller's matrix counts as symmetric if it differs from its transpose by no more than this share
+# of its largest value, which allows for the rounding of float32 sums.
+ASYMMETRY = 1e-5
+
 
 # Pickled estimators name this function by its module, so it must stay here.
 def precomputed(values: Floats, columns: Indices) -> Floats:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, bucket, padded
 from jaxsmo._util.threads import free_cores
-from jaxsmo.gram.base import CALL_COST, TERM_COST, Gram, Product
+from jaxsmo.gram.base import CALL_COST, TERM_COST, Gram, MatVec
 from jaxsmo.gram.bfloat16 import Coded, dense_values
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.segments import SegmentOperand, SegmentRows
@@ -171,13 +171,13 @@ class TiledGram(Gram):
             total = self._run(add_tile, self.kernel, left, right, weights, total)
         return total
 
-    def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
+    def _totals(self, product: MatVec) -> Iterator[tuple[Places, Places, Array]]:
         for terms in self.terms(product.columns, product.weights):
             for places, picks, left in self.row_tiles(product.rows):
                 zeros = np.zeros((operand_height(left), *terms[0][1].shape[1:]), self.dtype)
                 yield places, picks, self.add(left, terms, zeros)
 
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         out = np.zeros((len(product.rows), *product.weights.shape[1:]))
         for places, picks, total in _one_ahead(self._totals(product)):
             out[places] += unpadded(total, picks, product.weights)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, row_squares
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.base import Gram, MatVec
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.tiled import TiledGram, tiles
 from jaxsmo.kernels import Kernel, Linear, is_built_in
@@ -58,7 +58,7 @@ class WideGram(TiledGram):
     def blocks(self, samples: Indices) -> AnyArray:
         return Gram.blocks(self, samples)
 
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         rows, columns, weights = product
         out = np.zeros((len(rows), *weights.shape[1:]))
         down, across = ([part for part, _ in tiles(len(x), (_HEIGHT,))] for x in (rows, columns))

@@ -15,7 +15,7 @@ from jaxsmo._util.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.base import CALL_COST, Gram, Product
+from jaxsmo.gram.base import CALL_COST, Gram, MatVec
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.direct import DirectValues, dense_dots, direct_cost
 from jaxsmo.gram.external import CalledTiles, tiled_columns
@@ -197,7 +197,7 @@ class Expansion:
         for vectors, outputs, weights in self.terms:
             if len(vectors):
                 weights = weights[:, 0] if len(outputs) == 1 else weights
-                scores[outputs] += gram.times(Product(np.arange(count), vectors, weights)).T
+                scores[outputs] += gram.times(MatVec(np.arange(count), vectors, weights)).T
         return scores.T
 
     def _exact(self, X: Any, backend: Backend) -> Floats:

@@ -1,6 +1,6 @@
 """The arguments of the pure functions: their shapes, their dtype and the values they may take.
 
-Each rule is written once. On concrete values it raises; on traced ones it gives a flag.
+Each requirement is written once. On concrete values it raises; on traced ones it gives a flag.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,11 +12,10 @@ import numpy as np
 
 from jaxsmo import kernels
 from jaxsmo._util.arrays import AnyArray, namespace
+from jaxsmo.gram.sources import ASYMMETRY
 from jaxsmo.pure.kernels import Closed, Precomputed
 from jaxsmo.qp import formulations
 
-# A matrix is symmetric if it differs from its transpose by no more than float32 sums would.
-ASYMMETRY = 1e-5
 # Steps allowed by default: a base for small hard problems, and a share for each row.
 _BASE_STEPS, _STEPS_PER_ROW = 500_000, 100
 PER_COLUMN = (kernels.RBF, kernels.Laplacian, kernels.ChiSquared)
@@ -26,7 +25,7 @@ _BY_ROW = ("y", "sample_weight", *_MAY_BE_SCALAR)
 Arguments = dict[str, Any]
 
 
-class Rule(NamedTuple):
+class Requirement(NamedTuple):
     names: tuple[str, ...]  # the arguments that `holds` takes; the first is the one to blame
     holds: Callable[..., AnyArray]
     demand: str
@@ -54,39 +53,43 @@ def _is_within_box(total: AnyArray, lower: AnyArray, upper: AnyArray) -> AnyArra
 
 
 _COMMON = (
-    Rule(("X",), _finite, "hold no NaN or infinity"),
-    Rule(("y",), _finite, "hold no NaN or infinity"),
-    Rule(("sample_weight",), lambda w: _finite(w) & (w >= 0), "be finite and not negative"),
-    Rule(("sample_weight",), lambda w: (w > 0).any(), "hold a positive number"),
-    Rule(("C",), lambda C: C > 0, "be positive"),
-    Rule(("nu",), lambda nu: (nu > 0) & (nu <= 1), "be in the range (0, 1]"),
-    Rule(("epsilon",), lambda e: _finite(e) & (e >= 0), "be finite and not negative"),
-    Rule(("tol",), lambda tol: _finite(tol) & (tol > 0), "be positive and finite"),
-    Rule(("max_steps",), lambda steps: steps >= 0, "not be negative"),
+    Requirement(("X",), _finite, "hold no NaN or infinity"),
+    Requirement(("y",), _finite, "hold no NaN or infinity"),
+    Requirement(("sample_weight",), lambda w: _finite(w) & (w >= 0), "be finite and not negative"),
+    Requirement(("sample_weight",), lambda w: (w > 0).any(), "hold a positive number"),
+    Requirement(("C",), lambda C: C > 0, "be positive"),
+    Requirement(("nu",), lambda nu: (nu > 0) & (nu <= 1), "be in the range (0, 1]"),
+    Requirement(("epsilon",), lambda e: _finite(e) & (e >= 0), "be finite and not negative"),
+    Requirement(("tol",), lambda tol: _finite(tol) & (tol > 0), "be positive and finite"),
+    Requirement(("max_steps",), lambda steps: steps >= 0, "not be negative"),
 )
-_TWO = Rule(("y", "sample_weight"), _has_two_classes, "hold two classes with positive weight")
-SIGNS = (Rule(("y",), lambda y: abs(y) == 1, "hold only the labels -1 and +1"), _TWO)
+_TWO = Requirement(
+    ("y", "sample_weight"), _has_two_classes, "hold two classes with positive weight"
+)
+SIGNS = (Requirement(("y",), lambda y: abs(y) == 1, "hold only the labels -1 and +1"), _TWO)
 CLASSES = (
-    Rule(
+    Requirement(
         ("y", "classes"),
         lambda y, classes: (y >= 0) & (y < len(classes)) & (y.round() == y),
         "hold whole numbers from 0 to n_classes - 1",
     ),
     _TWO,
 )
-FEASIBLE_NU = Rule(
+FEASIBLE_NU = Requirement(
     ("nu", "y", "sample_weight"), _is_feasible, "be at most twice the lighter class's share"
 )
 BOX = (
-    Rule(("target",), _finite, "hold no NaN or infinity"),
-    Rule(
+    Requirement(("target",), _finite, "hold no NaN or infinity"),
+    Requirement(
         ("lower", "upper"),
         lambda low, up: (low <= up) & (low < np.inf) & (up > -np.inf),
         "be at most upper",
     ),
-    Rule(("total", "lower", "upper"), _is_within_box, "lie between the sums of lower and upper"),
+    Requirement(
+        ("total", "lower", "upper"), _is_within_box, "lie between the sums of lower and upper"
+    ),
 )
-FINITE_C = Rule(("C",), _finite, "be finite")
+FINITE_C = Requirement(("C",), _finite, "be finite")
 
 
 def is_traced(tree: Any) -> bool:
@@ -108,7 +111,7 @@ def as_array(name: str, value: Any) -> AnyArray:
 
 
 def _cast(array: AnyArray, dtype: Any) -> AnyArray:
-    with np.errstate(over="ignore"):  # the rules report what overflowed
+    with np.errstate(over="ignore"):  # the requirements report what overflowed
         return array.astype(dtype)
 
 
@@ -164,24 +167,31 @@ def _own_parts(kernel: Any) -> list[Any]:
     return [part for part in kernels.parts(kernel) if type(part).__module__ == kernels.__name__]
 
 
-def _checks(rules: tuple[Rule, ...], arguments: Arguments) -> Iterator[tuple[Rule, list[Any]]]:
-    """Pair each rule that applies with the values that it takes."""
-    for rule in _COMMON + rules:
-        if all(name in arguments for name in rule.names):
-            yield rule, [arguments[name] for name in rule.names]
+def _checks(
+    requirements: tuple[Requirement, ...], arguments: Arguments
+) -> Iterator[tuple[Requirement, list[Any]]]:
+    """Pair each requirement that applies with the values that it takes."""
+    for requirement in _COMMON + requirements:
+        if all(name in arguments for name in requirement.names):
+            yield requirement, [arguments[name] for name in requirement.names]
     for leaf in jax.tree.leaves(arguments["kernel"]):
-        yield Rule(("kernel",), _finite, "have finite parameters"), [leaf]
+        yield Requirement(("kernel",), _finite, "have finite parameters"), [leaf]
     if isinstance(arguments["kernel"], Precomputed):
-        yield Rule(("X",), _is_symmetric, "be symmetric if it is precomputed"), [arguments["X"]]
+        yield (
+            Requirement(("X",), _is_symmetric, "be symmetric if it is precomputed"),
+            [arguments["X"]],
+        )
     for part in _own_parts(arguments["kernel"]):
         if hasattr(part, "gamma"):
-            yield Rule(("kernel",), lambda g: g >= 0, "have no negative gamma"), [part.gamma]
+            yield Requirement(("kernel",), lambda g: g >= 0, "have no negative gamma"), [part.gamma]
         if isinstance(part, kernels.ChiSquared):
             demand = "not be negative for the chi-squared kernel"
-            yield Rule(("X",), lambda X: X >= 0, demand), [arguments["X"]]
+            yield Requirement(("X",), lambda X: X >= 0, demand), [arguments["X"]]
 
 
-def prepare(rules: tuple[Rule, ...], X: Any, kernel: Any, start: Any, **given: Any) -> Arguments:
+def prepare(
+    requirements: tuple[Requirement, ...], X: Any, kernel: Any, start: Any, **given: Any
+) -> Arguments:
     """Return a fit's arguments as arrays of one dtype, or raise on what is plainly wrong.
 
     `lost` is added: see `_lost`. A `kernel` of `None` stays so. `start` holds another fit's
@@ -217,14 +227,14 @@ def prepare(rules: tuple[Rule, ...], X: Any, kernel: Any, start: Any, **given: A
                 f"{shape}; got {start.shape}."
             )
         arguments["start"] = _cast(start, dtype)
-    for rule, values in _checks(rules, arguments):
-        if not is_traced(values) and not np.all(rule.holds(*map(np.asarray, values))):
+    for requirement, values in _checks(requirements, arguments):
+        if not is_traced(values) and not np.all(requirement.holds(*map(np.asarray, values))):
             got = f"; got {values[0]:g}" if not values[0].ndim else ""
-            raise ValueError(f"{rule.names[0]} must {rule.demand}{got}.")
+            raise ValueError(f"{requirement.names[0]} must {requirement.demand}{got}.")
     return arguments
 
 
-def are_valid(rules: tuple[Rule, ...], arguments: Arguments) -> jax.Array:
-    """Return whether prepared arguments, traced or not, keep every rule."""
-    checks = _checks(rules, arguments)
-    return jnp.stack([jnp.all(rule.holds(*values)) for rule, values in checks]).all()
+def are_valid(requirements: tuple[Requirement, ...], arguments: Arguments) -> jax.Array:
+    """Return whether prepared arguments, traced or not, keep every requirement."""
+    checks = _checks(requirements, arguments)
+    return jnp.stack([jnp.all(requirement.holds(*values)) for requirement, values in checks]).all()

@@ -1,7 +1,6 @@
 """Maps a function of small fits over more inputs than fit in memory at once."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxsmo._util.threads import Pool
 from jaxsmo.pure.arguments import is_traced
 from jaxsmo.runtime.backend import Backend
 
@@ -58,11 +58,8 @@ def chunked(function: Callable[..., Any], chunk_size: int | None = None) -> Call
             for result, piece in zip(jax.tree.leaves(results), pieces, strict=True):
                 result[start : start + size] = piece
 
-        pool = ThreadPoolExecutor(backend.workers)
-        try:
+        with Pool(backend.workers) as pool:
             list(pool.map(work, [*range(0, count - size, size), count - size]))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
         return results
 
     return mapped

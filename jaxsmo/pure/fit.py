@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo.pure import arguments as rules
+from jaxsmo.pure import arguments as requirements
 from jaxsmo.pure import starts
 from jaxsmo.pure.arguments import Arguments
 from jaxsmo.pure.fitted import Fit
@@ -93,7 +93,7 @@ def fit_svc(
     >>> fit.decision_function([[3.0]]).tolist(), bool(fit.converged)
     ([2.0], True)
     """
-    return run(Model(_svc, rules.SIGNS), **locals())
+    return run(Model(_svc, requirements.SIGNS), **locals())
 
 
 def fit_ovr(
@@ -115,14 +115,14 @@ def fit_ovr(
     """
     given = dict(locals())
     given["classes"] = np.arange(_class_count(y, given.pop("n_classes")))
-    return run(Model(_svc, rules.CLASSES), **given)
+    return run(Model(_svc, requirements.CLASSES), **given)
 
 
 def _class_count(y: Any, n_classes: Any) -> int:
     if n_classes is None:
-        if rules.is_traced(y):
+        if requirements.is_traced(y):
             raise ValueError("n_classes must be given when y is traced, since it sets a shape.")
-        y = np.asarray(rules.as_array("y", y), float)
+        y = np.asarray(requirements.as_array("y", y), float)
         n_classes = int(y.max(initial=1, where=np.isfinite(y))) + 1
     if not isinstance(n_classes, Integral) or not 2 <= int(n_classes) <= MOST_CLASSES:
         raise ValueError(
@@ -144,7 +144,7 @@ def fit_nu_svc(
     start: Fit | None = None,
 ) -> Fit:
     """Fit a classifier to (n,) labels ±1, with at most a share `nu` of margin errors."""
-    return run(Model(_nu_svc, (*rules.SIGNS, rules.FEASIBLE_NU)), **locals())
+    return run(Model(_nu_svc, (*requirements.SIGNS, requirements.FEASIBLE_NU)), **locals())
 
 
 def fit_svr(
@@ -176,7 +176,7 @@ def fit_nu_svr(
     start: Fit | None = None,
 ) -> Fit:
     """Fit a regression to (n,) targets, with at most a share `nu` of them outside its tube."""
-    return run(Model(_nu_svr, (rules.FINITE_C,)), **locals())
+    return run(Model(_nu_svr, (requirements.FINITE_C,)), **locals())
 
 
 def fit_one_class(
@@ -214,4 +214,6 @@ def solve_dual(
     >>> solve_dual(np.eye(2), [1.0, 0.0], 0, 2, total=2, kernel="precomputed").coefficients.tolist()
     [1.5, 0.5]
     """
-    return run(Model(_own_dual, rules.BOX, is_balanced=False), **locals(), sample_weight=None)
+    return run(
+        Model(_own_dual, requirements.BOX, is_balanced=False), **locals(), sample_weight=None
+    )

@@ -13,7 +13,7 @@ from jaxsmo.engines.device.target import Target, traced_target
 from jaxsmo.engines.tuning import CPU
 from jaxsmo.kernels import RBF, Kernel, Linear, is_built_in
 from jaxsmo.pure import derivatives, optimum, products, starts
-from jaxsmo.pure.arguments import Arguments, Rule, are_valid, is_traced, prepare
+from jaxsmo.pure.arguments import Arguments, Requirement, are_valid, is_traced, prepare
 from jaxsmo.pure.check import Data
 from jaxsmo.pure.compiled import compiled
 from jaxsmo.pure.fitted import Fit
@@ -34,7 +34,7 @@ class Model(NamedTuple):
     """What sets one of the pure functions apart."""
 
     pose: Callable[[Arguments], Posed]
-    rules: tuple[Rule, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
     is_balanced: bool = True  # whether the variables sum to zero
 
 
@@ -85,7 +85,7 @@ def _solve(target: Target, data: Data, posed: Posed, tol: Array, max_steps: Arra
 
 
 def _fit(model: Model, target: Target, arguments: Arguments) -> Fit:
-    is_valid = are_valid(model.rules, arguments)
+    is_valid = are_valid(model.requirements, arguments)
     X, weight, kernel = arguments["X"], arguments["sample_weight"], arguments["kernel"]
     weight = jnp.where(weight > 0, weight, 0)  # a row that is left out has no derivative
     max_steps = jnp.where(is_valid, jnp.minimum(arguments["max_steps"], _MOST_STEPS), 0)
@@ -121,7 +121,7 @@ def run(model: Model, X: Any, kernel: Any, start: Any, **given: Any) -> Fit:
     if not isinstance(start, Fit | None):
         raise ValueError(f"start must be a Fit or None; got {start!r:.60}.")
     with standard_settings():
-        arguments = prepare(model.rules, X, kernel, start and start.coefficients, **given)
+        arguments = prepare(model.requirements, X, kernel, start and start.coefficients, **given)
         target = traced_target(arguments)
         # Only an outermost program may have compiler options. Inside a caller's `jit` even a new
         # constant is traced, and a user's kernel may close over traced values.

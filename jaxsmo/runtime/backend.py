@@ -1,6 +1,5 @@
 """Where programs run: the device, the settings that they need and its memory."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from jaxsmo._util.arrays import AnyArray, aligned
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo._util.jax_settings import standard_settings, without_mesh
 from jaxsmo._util.memory import UNKNOWN_MEMORY, host_memory
-from jaxsmo._util.threads import SPARE_THREADS
+from jaxsmo._util.threads import SPARE_THREADS, core_count
 from jaxsmo.runtime.programs import programs_for
 from jaxsmo.runtime.xla import cpu_options, jitted
 
@@ -28,6 +27,8 @@ SPLIT, COPIED = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-
 # The shares of memory that kernel values take unless the user names a size, and at most. An
 # accelerator's pool is this process's own, but its rows and tiles need room there too.
 _HOST_CACHE_SHARES, _ACCELERATOR_CACHE_SHARES = (0.25, 1.0), (1 / 3, 0.5)
+# More threads than this would only wait for the interpreter lock.
+_MOST_THREADS = 8
 
 
 def require_xla(work: str = "A fit") -> None:
@@ -153,9 +154,7 @@ class Backend:
         """How many host threads can usefully drive this device."""
         if not self.is_cpu or self.is_split:
             return 1
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        # Past a few, the threads only wait for the interpreter lock.
-        return min(cores or 1, 8)
+        return min(core_count(), _MOST_THREADS)
 
     @contextmanager
     def scope(self) -> Iterator[None]:

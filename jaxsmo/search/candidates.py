@@ -80,7 +80,7 @@ def _can_batch(estimator: Any, model: BaseSVM) -> bool:
 class Candidate:
     """`estimator` with `params` set. Unless `is_batched`, it is fitted in the ordinary way.
 
-    Candidates with the same `table_key` see the same rows. Those with the same `family_key` too
+    Candidates with the same `table_key` see the same rows. Those with the same `kernel_key` too
     have the same kernel parameters, and those with the same `path_key` differ only in `position`.
     """
 
@@ -104,7 +104,7 @@ class Candidate:
         is_function = callable(model.kernel) and not isinstance(model.kernel, kernels.Kernel)
         form = is_function, model.kernel == "precomputed", model.device, model.n_devices
         self.table_key = _key(params, earlier), form
-        self.family_key = _key(params, params.keys() - {prefix + n for n in _PROBLEM_PARAMETERS})
+        self.kernel_key = _key(params, params.keys() - {prefix + n for n in _PROBLEM_PARAMETERS})
         # A smaller nu is a weaker penalty, as a larger C is.
         name, self.position = ("C", model.C) if hasattr(model, "C") else ("nu", -model.nu)
         self.path_key = _key(params, params.keys() - {prefix + name})

@@ -14,6 +14,7 @@ from jax import Array
 from sklearn.base import clone, is_classifier
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, bucket, padded
+from jaxsmo.estimators import fitting
 from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
 from jaxsmo.kernels import Kernel
 from jaxsmo.models import outcome
@@ -73,7 +74,7 @@ def _loss_and_gradient(
 def _all_tests(model: BaseSVM, y: Any, weight: Floats) -> dict[int, _Test]:
     """Return the rows that each of the model's scores is judged on."""
     unit = clone(model).set_params(C=1.0) if hasattr(model, "C") else model
-    task, tests = unit._pose(y, weight), {}
+    task, tests = fitting.pose(unit, y, weight), {}
     for output, problem in zip(task.outputs, task.problems, strict=True):
         copies = 1 if is_classifier(model) else 2
         rows, target, upper, lower = (
@@ -110,7 +111,7 @@ class HeldOutLoss:
                     "cv tests on rows that it trains on, which would flatter the loss."
                 )
             # Held-out rows have no weight, so they sway neither the fit nor its class weights.
-            task = model._pose(y, weight * uses)
+            task = fitting.pose(model, y, weight * uses)
             for output, problem in zip(task.outputs, task.problems, strict=True):
                 held = is_held[tests[output].rows]
                 if held.any():
@@ -120,8 +121,10 @@ class HeldOutLoss:
             refuse_if_too_large(variables, len(self._posed))
         if not self._posed:
             raise ValueError("cv holds out no row of positive weight.")
-        self.backend = model._backend(X, [len(problem.sample) for problem in self._posed])
-        self._source = model._source(kernel, X, self.backend)
+        self.backend = fitting.backend_for(
+            model, X, [len(problem.sample) for problem in self._posed]
+        )
+        self._source = fitting.source_for(model, kernel, X, self.backend)
         self._rows = self._source.shifted_rows()
         self._solved, self._C, self._size = self._posed, 1.0, 0
         self.steps = 0  # of the last call
@@ -133,10 +136,12 @@ class HeldOutLoss:
             started_near(posed.scaled(setting.C), last.start * (setting.C / self._C))
             for posed, last in zip(self._posed, self._solved, strict=True)
         ]
-        settings = model._settings(source.backend)
+        settings = fitting.settings_for(model, source.backend)
         try:
             tighter = replace(settings, tol=derivatives.SETTLED * settings.tol)
-            solutions = [_judged(end, model.tol) for end in model._solve(source, problems, tighter)]
+            solutions = [
+                _judged(end, model.tol) for end in fitting.solve(model, source, problems, tighter)
+            ]
         except ValueError as error:  # the kernel's values overflow
             raise Unsolvable(str(error)) from error
         for problem, solution in zip(problems, solutions, strict=True):

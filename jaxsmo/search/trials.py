@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,12 +19,13 @@ from sklearn.base import clone
 from tqdm import tqdm
 
 from jaxsmo._util.arrays import Indices, row_count
+from jaxsmo._util.threads import Pool
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.estimators.predictor import Scored
 from jaxsmo.runtime.backend import HOST, Backend
+from jaxsmo.search.batches import Batch, PosedFit, Poser, backend_for, batches, thread_count
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
-from jaxsmo.search.families import Batch, Crew, Job, Poser, backend_for, batches, thread_count
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
 from jaxsmo.search.tables import Table, TransformedTable
 
@@ -88,31 +89,29 @@ class Trials:
 
     def _run(self, folds: Iterable[Fold]) -> Generator[Trial]:
         """Pose and score in this thread, while others solve."""
-        # By their number of threads. All devices that take one share it, because programs that
-        # span devices must start in the same order on each.
-        crews: dict[int, Crew] = {}
+        # There is a pool for each number of threads. All devices that take one thread share it,
+        # because programs that span devices must start in the same order on each.
+        pools: dict[int, Pool] = {}
         device = jax.default_device.value
         running: deque[tuple[Batch, Future[None]]] = deque()
 
-        def solve(batch: Batch, crew: Crew) -> None:
+        def solve(batch: Batch, threads: int) -> None:
             with jax.default_device(device):  # a new thread does not inherit it
-                batch.solve(crew)
+                batch.solve(threads)
 
-        try:
+        with ExitStack() as stack:
             for work in self._plan(folds):
                 if isinstance(work, _Singles):
                     yield from self._fit_each(work)
                     continue
                 threads = thread_count(work.source.backend)
-                crew = crews[threads] = crews.get(threads) or Crew(threads)
-                running.append((work, crew.pool.submit(solve, work, crew)))
+                if threads not in pools:
+                    pools[threads] = stack.enter_context(Pool(threads))
+                running.append((work, pools[threads].submit(solve, work, threads)))
                 while len(running) >= _BATCHES_PER_THREAD * threads:
                     yield from self._collect(*running.popleft())
             while running:
                 yield from self._collect(*running.popleft())
-        finally:
-            for crew in crews.values():
-                crew.close()
 
     def _plan(self, folds: Iterable[Fold]) -> Iterator[Batch | _Singles]:
         groups = grouped(self.candidates, lambda c: c.table_key if c.is_batched else None)
@@ -152,47 +151,47 @@ class Trials:
     def _batches(
         self, table: Table, group: list[Candidate], folds: list[tuple[int, Fold]]
     ) -> Iterator[Batch | _Singles]:
-        """Pose the jobs, and cut them so that the batches in progress fit the budget together."""
-        families = grouped(group, lambda candidate: candidate.family_key)
+        """Pose the fits, and cut them so that the batches in progress fit the budget together."""
+        by_kernel = grouped(group, lambda candidate: candidate.kernel_key)
         # Grids tend to ascend in gamma and so in work, and the longest batch should start first.
-        for family in reversed(families):
+        for alike in reversed(by_kernel):
             poser, backend = Poser(table, self.scores_train), None
-            budget = HOST.cache_bytes(family[0].model.cache_size) / _BATCHES_PER_THREAD
+            budget = HOST.cache_bytes(alike[0].model.cache_size) / _BATCHES_PER_THREAD
             room = budget / (_BYTES_PER_ROW * len(table.weight))
-            jobs: list[Job] = []
+            fits: list[PosedFit] = []
             problems = 0
-            for (number, fold), candidate in itertools.product(folds, family):
+            for (number, fold), candidate in itertools.product(folds, alike):
                 try:
-                    job = poser.job(candidate, number, fold, self._needs_model(candidate))
-                    backend = backend or backend_for(table, job, len(family), len(folds))
+                    fit = poser.pose(candidate, number, fold, self._needs_model(candidate))
+                    backend = backend or backend_for(table, fit, len(alike), len(folds))
                 except Exception as error:
                     yield _Singles([(candidate, number, fold)], error)
                     continue
-                jobs.append(job)
-                problems += len(job.point.problems)
+                fits.append(fit)
+                problems += len(fit.point.problems)
                 if problems * thread_count(backend) >= room:
-                    yield from _seal(table, jobs, len(families), backend)
-                    jobs, problems = [], 0
-            if backend and jobs:
-                yield from _seal(table, jobs, len(families), backend)
+                    yield from _seal(table, fits, len(by_kernel), backend)
+                    fits, problems = [], 0
+            if backend and fits:
+                yield from _seal(table, fits, len(by_kernel), backend)
 
     def _collect(self, batch: Batch, future: Future[None]) -> Iterator[Trial]:
         error = future.exception()
-        if error is not None and not is_a_fits_own(error, batch.jobs[0].candidate):
+        if error is not None and not is_a_fits_own(error, batch.fits[0].candidate):
             raise error
-        seconds = batch.seconds / len(batch.jobs)
-        for job in batch.jobs:
-            fold = job.fold
-            if error is not None or not job.is_solved:
-                yield self._fit(job.candidate, job.number, fold)
+        seconds = batch.seconds / len(batch.fits)
+        for fit in batch.fits:
+            fold = fit.fold
+            if error is not None or not fit.is_solved:
+                yield self._fit(fit.candidate, fit.number, fold)
                 continue
-            if job.needs_model:
-                model = job.adopt(batch.table, batch.source)
+            if fit.needs_model:
+                model = fit.adopt(batch.table, batch.source)
                 parts = self._parts(model, fold)
             else:
-                model, scores, edge = job.model, job.scores(), len(fold.test)
+                model, scores, edge = fit.model, fit.scores(), len(fold.test)
                 if not np.isfinite(scores).all():
-                    yield self._fit(job.candidate, job.number, fold)
+                    yield self._fit(fit.candidate, fit.number, fold)
                     continue
                 y = None if fold.y is None else np.asarray(fold.y)
                 parts = tuple(
@@ -201,7 +200,7 @@ class Trials:
                         self._scored(fold), (scores[:edge], scores[edge:]), strict=False
                     )
                 )
-            yield Trial(job.candidate.number, job.number, seconds, model, parts)
+            yield Trial(fit.candidate.number, fit.number, seconds, model, parts)
 
     def _parts(self, estimator: Any, fold: Fold) -> tuple[Part, ...]:
         return tuple(
@@ -243,9 +242,9 @@ def _singles(
 
 
 def _seal(
-    table: Table, jobs: list[Job], families: int, backend: Backend
+    table: Table, fits: list[PosedFit], kernel_count: int, backend: Backend
 ) -> list[Batch] | list[_Singles]:
     try:
-        return batches(table, jobs, families, backend)
+        return batches(table, fits, kernel_count, backend)
     except Exception as error:
-        return [_Singles([(job.candidate, job.number, job.fold) for job in jobs], error)]
+        return [_Singles([(fit.candidate, fit.number, fit.fold) for fit in fits], error)]

@@ -1,6 +1,5 @@
 """Plans a batch: which problems are solved whole, by Newton's method or by which engine."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from jaxsmo._util.arrays import Indices, retain_freed_memory
-from jaxsmo._util.threads import Pool, free_cores
+from jaxsmo._util.threads import Pool, free_cores, raise_if_cancelled
 from jaxsmo.engines.blocks import lane_count
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.engines.source import Source
@@ -33,19 +32,13 @@ _WORTH_THREADS = 1 << 21
 Attempt = Callable[[list[DualProblem], Settings], Sequence[Solution | None]]
 
 
-def _run(jobs: list[Job], workers: int, stop: threading.Event) -> dict[int, Solution]:
+def _run(jobs: list[Job], workers: int) -> dict[int, Solution]:
     """Run jobs on threads. They share no mutable state, so the order cannot change a result."""
     if workers == 1 or len(jobs) <= 1:
         results = [work() for _, work in jobs]
     else:
-        pool = Pool(workers)
-        try:
+        with Pool(workers) as pool:
             results = list(pool.map(lambda job: job[1](), jobs))
-        except BaseException:
-            stop.set()
-            raise
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
     return {
         number: solution
         for (numbers, _), solutions in zip(jobs, results, strict=True)
@@ -125,11 +118,10 @@ def _primal_jobs(source: Source, problems: dict[int, DualProblem], settings: Set
 def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:
     """Solve host problems over the rows of `source`, each from its `start`, and verify each."""
     retain_freed_memory()
-    stop, listener = threading.Event(), settings.report
+    listener = settings.report
 
     def report(finished: int, gap: float) -> None:
-        if stop.is_set():  # another thread has failed, or the user has interrupted
-            raise InterruptedError("The fit was stopped.")
+        raise_if_cancelled()  # another thread has failed, or the user has interrupted
         listener(finished, gap)
 
     settings = replace(settings, report=report)
@@ -138,7 +130,7 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
     jobs = [] if is_on_device else _whole_jobs(source, numbered, settings)
     jobs += _primal_jobs(source, numbered, settings)
     is_long = sum(len(problem.sample) ** 2 for problem in problems) > _WORTH_THREADS
-    solutions = _run(jobs, free_cores(source.workers) if is_long else 1, stop)
+    solutions = _run(jobs, free_cores(source.workers) if is_long else 1)
     if is_on_device and len(solutions) < len(problems):
         unsolved = {number: p for number, p in numbered.items() if number not in solutions}
         solutions |= on_device.solve(source, unsolved, settings)
@@ -148,5 +140,5 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
         if number not in solutions or solutions[number].status == Status.RUNNING
     }
     if rest:
-        solutions |= _run(*track_jobs(source, rest, solutions, settings), stop)
+        solutions |= _run(*track_jobs(source, rest, solutions, settings))
     return [solutions[number] for number in range(len(problems))]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxsmo.engines.blocks import Block, Lanes, lane_count, padded_size
-from jaxsmo.gram.base import Gram, Product
+from jaxsmo.gram.base import Gram, MatVec
 from jaxsmo.qp.optimality import is_free
 from jaxsmo.qp.solution import Solution
 from jaxsmo.solvers.decomposition import Track
@@ -14,7 +14,7 @@ from jaxsmo.solvers.requests import Request, Solved
 from jaxsmo.solvers.working_set import BLOCK_SIZES
 
 
-def _serve_products(gram: Gram, requests: dict[int, list[Product]]) -> dict[int, Any]:
+def _serve_products(gram: Gram, requests: dict[int, list[MatVec]]) -> dict[int, Any]:
     results = iter(gram.times_each([p for products in requests.values() for p in products]))
     return {number: [next(results) for _ in products] for number, products in requests.items()}
 

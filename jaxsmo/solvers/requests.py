@@ -11,14 +11,14 @@ import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices
 from jaxsmo.engines.blocks import Block
-from jaxsmo.gram.base import Product, merged
+from jaxsmo.gram.base import MatVec, merged
 from jaxsmo.solvers.shrinking import Backlog
 
 
 class Request(NamedTuple):
     """A `Block`, answered by a `Solved`, or products, answered by a list of vectors."""
 
-    work: Block | list[Product]
+    work: Block | list[MatVec]
     is_exact: bool  # whether it needs float64 kernel values
     # Whether it covers most rows, and should wait for other problems' like requests to share them.
     is_patient: bool = False
@@ -52,7 +52,7 @@ class Products:
             if self._has_twins:
                 rows, expansion = np.unique(rows, return_inverse=True)
                 columns, change = merged(columns, change)
-            products.append(Product(rows, columns, change))
+            products.append(MatVec(rows, columns, change))
             expansions.append(expansion)
         answers = yield Request(products, is_exact, is_patient)
         return [answer[expansion] for answer, expansion in zip(answers, expansions, strict=True)]

@@ -13,7 +13,7 @@ import numpy as np
 from jaxsmo._util.arrays import Floats, Indices, rounded_up
 from jaxsmo.core.loops import WINDOW
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.base import Product, merged
+from jaxsmo.gram.base import MatVec, merged
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
@@ -64,7 +64,7 @@ class _Climber:
         self.is_done = False
         self.solution: Solution  # the latest, which at first is the one below
         self.errors: Floats | None = None  # (m,) under `solution`, in the fast precision
-        self.pending: Product | None = None  # what would give the errors, if they are wanted
+        self.pending: MatVec | None = None  # what would give the errors, if they are wanted
         self.part: Indices | None = None  # the variables of this attempt; `None` for all
         if below is not None and below.solution.status == Status.CONVERGED:
             self._follow(below)
@@ -81,7 +81,7 @@ class _Climber:
             self.solution, self.is_done = self.solution._replace(steps=np.asarray(0)), True
             return
         if self.errors is None and _room(self.source, vectors, len(problem.sample)):
-            self.pending = Product(problem.sample, *merged(last.sample, beta))
+            self.pending = MatVec(problem.sample, *merged(last.sample, beta))
         if not is_above:
             beta = np.bincount(last.sample, beta, problem.sample.max() + 1)[problem.sample]
         is_scaled = self.point.position > 0 and np.isfinite(ratio)
@@ -115,7 +115,7 @@ class _Climber:
         self.is_done = self.part is None or end.status != Status.CONVERGED
         if not self.is_done:
             self.problem = self.problem._replace(start=beta)
-            self.pending = Product(sample, *merged(sample, beta))
+            self.pending = MatVec(sample, *merged(sample, beta))
 
 
 @dataclass
@@ -143,7 +143,7 @@ class Paths:
         by_rows = defaultdict(list)
         for point in (point for path in paths for point in path):
             for problem, end in zip(point.problems, point.solutions, strict=True):
-                product = Product(point.scored, *merged(problem.sample, end.beta))
+                product = MatVec(point.scored, *merged(problem.sample, end.beta))
                 by_rows[point.scored.tobytes()].append((point, product))
         for requests in by_rows.values():
             found = self.source.exact.times_each([product for _, product in requests])

@@ -10,7 +10,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo.engines.source import Source
 from jaxsmo.gram import tiled
-from jaxsmo.gram.base import Product
+from jaxsmo.gram.base import MatVec
 from jaxsmo.kernels import RBF
 from jaxsmo.runtime.backend import Backend
 
@@ -29,7 +29,7 @@ def test_any_request_gives_the_true_values(name, seed, height, width, outputs):
     r, X = np.random.default_rng(seed), TABLES[name]
     rows, columns = r.choice(4300, height), r.choice(4300, width, replace=False)
     weights, K = r.normal(size=(width, *outputs)), rbf_kernel(X[rows], X[columns], gamma=0.2)
-    assert_allclose(GRAMS[name].times(Product(rows, columns, weights)), K @ weights, atol=1e-11)
+    assert_allclose(GRAMS[name].times(MatVec(rows, columns, weights)), K @ weights, atol=1e-11)
     assert_allclose(GRAMS[name].columns(columns[:300], rows), K.T[:300], atol=1e-13)
 
 
@@ -41,7 +41,7 @@ def test_products_do_not_depend_on_the_number_of_threads(monkeypatch, name, dtyp
     gram = Source(RBF(0.2), TABLES[name], Backend.named("cpu")).gram(dtype)
     weights = np.random.default_rng(0).normal(size=(641, *outputs))
     for height in (100, 300, 1300, 4300):
-        product, results = Product(np.arange(height), np.arange(641), weights), []
+        product, results = MatVec(np.arange(height), np.arange(641), weights), []
         for workers in (1, 2, 3, 7):
             monkeypatch.setattr(Backend, "workers", workers)
             results.append(gram.times(product))

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from jaxsmo import SVC, kernels
 from jaxsmo.engines.source import Source
 from jaxsmo.gram import wide
-from jaxsmo.gram.base import Product
+from jaxsmo.gram.base import MatVec
 from jaxsmo.runtime.backend import Backend
 
 _r = np.random.default_rng(0)
@@ -39,7 +39,7 @@ def test_strips_add_up_to_the_values_and_products(name, dtype, kernel, monkeypat
     close = 500 * np.finfo(dtype).eps
     assert_allclose(gram.columns(columns, rows), K[columns], rtol=close)
     for w in (weights, weights[:, 0]):
-        assert_allclose(gram.times(Product(rows, columns, w)), K[:, columns] @ w, rtol=close)
+        assert_allclose(gram.times(MatVec(rows, columns, w)), K[:, columns] @ w, rtol=close)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

@@ -14,9 +14,9 @@ y = np.arange(30) % 2
 OUT_OF_MEMORY = [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 GiB")]
 SHARED_WORK = [
     "tables.Table.__init__",
-    "families.Poser.job",
-    "families.Batch.__init__",
-    "families.Batch.solve",
+    "batches.Poser.pose",
+    "batches.Batch.__init__",
+    "batches.Batch.solve",
 ]
 
 

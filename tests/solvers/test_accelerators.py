@@ -23,7 +23,7 @@ from jaxsmo.engines.device.stretches import Run
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.segments import Segments
 from jaxsmo.runtime.backend import HOST, Backend
-from jaxsmo.search.families import Batch, thread_count
+from jaxsmo.search.batches import Batch, thread_count
 from jaxsmo.solvers import batch, on_device
 from tests.pretence import Tensor, pretend, pretend_tensors
 from tests.spies import spy

@@ -15,7 +15,7 @@ from jaxsmo.engines.cpu.store import (
     fill_diagonal,
     square_of,
 )
-from jaxsmo.gram.base import CALL_COST, GATHER_COST, READ_COST, Gram, Product, union
+from jaxsmo.gram.base import CALL_COST, GATHER_COST, READ_COST, Gram, MatVec, union
 from jaxsmo.gram.tiled import tiles
 from jaxsmo.runtime.xla import as_one_kernel
 
@@ -147,7 +147,7 @@ class CachedGram(SquareGram):
         store = self.backend.spare(SHAPE, self.dtype)
         return Square(store, self._reader(starts, places), is_complete=False)
 
-    def _read(self, product: Product) -> Floats:
+    def _read(self, product: MatVec) -> Floats:
         rows, columns, weights = product
         places = self._place[rows]
         wanted = np.flatnonzero(np.bincount(places // _PAGE))
@@ -173,10 +173,10 @@ class CachedGram(SquareGram):
                 total[pages] += np.asarray(result)[: len(pages)]
         return total.ravel()[places]
 
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         return self.times_each([product])[0]
 
-    def _times_together(self, products: list[Product]) -> list[Floats]:
+    def _times_together(self, products: list[MatVec]) -> list[Floats]:
         is_broad = sum(len(product.rows) for product in products) > len(self.rows) / 2
         self.fetch(union([product.columns for product in products]), may_evict=is_broad)
         totals, remainders = [], []
@@ -184,6 +184,6 @@ class CachedGram(SquareGram):
             held = self._slot[columns] >= 0
             if held.sum() * (len(self.rows) * READ_COST - len(rows) * self.cost) > CALL_COST:
                 held[:] = False
-            totals.append(self._read(Product(rows, columns[held], weights[held])))
-            remainders.append(Product(rows, columns[~held], weights[~held]))
+            totals.append(self._read(MatVec(rows, columns[held], weights[held])))
+            remainders.append(MatVec(rows, columns[~held], weights[~held]))
         return [a + b for a, b in zip(totals, self.source.times_each(remainders), strict=True)]

@@ -18,7 +18,7 @@ from jaxsmo.engines.cpu.store import (
     diagonal_tiles,
     fill_tiles,
 )
-from jaxsmo.gram.base import CALL_COST, Product
+from jaxsmo.gram.base import CALL_COST, MatVec
 from jaxsmo.gram.bfloat16 import some_rows
 from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.tiled import (
@@ -99,16 +99,16 @@ class LoopedGram(TiledGram, SquareGram):
         arguments = store, self.kernel, rows, corners, count
         return Square(self.backend.run(fill_tiles, *arguments, one_core=self.is_narrow), reader)
 
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         (rows, *terms), threads = product, self._threads(product.size)
         if threads == 1:
             return super().times(product)
         # Whole tiles, so that no value depends on the number of threads.
         share = rounded_up(-(-len(rows) // threads), _OWN_TILE[0])
-        pieces = [Product(rows[part], *terms) for part, _ in tiles(len(rows), (share,))]
+        pieces = [MatVec(rows[part], *terms) for part, _ in tiles(len(rows), (share,))]
         return np.concatenate(list(side_by_side(super().times, pieces, threads)))
 
-    def _totals(self, product: Product) -> Iterator[tuple[Places, Places, Array]]:
+    def _totals(self, product: MatVec) -> Iterator[tuple[Places, Places, Array]]:
         (rows, columns, weights), left, right = product, self.left, self.right
         most = left.row_tiles[-1]
         wide_tile = _LOW_TILE if len(rows) <= _LOW_ROWS else _TILE

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices
 from jaxsmo._util.threads import side_by_side
-from jaxsmo.gram.base import Product
+from jaxsmo.gram.base import MatVec
 from jaxsmo.gram.tiled import TiledGram, tiles
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class ThreadedGram(TiledGram):
         list(self._pieces(work, len(columns), len(rows)))
         return values
 
-    def times(self, product: Product) -> Floats:
+    def times(self, product: MatVec) -> Floats:
         rows, columns, weights = product
         if self.left is self.right and len(rows) <= min(len(columns), self.right.column_tiles[-1]):
             # The matrix is symmetric, and spreading one side costs more than reading the other.
@@ -49,7 +49,7 @@ class ThreadedGram(TiledGram):
             return np.asarray(np.einsum("rc,c...->r...", values, weights, dtype=float))
 
         def work(items: slice, part: slice) -> Floats:
-            return TiledGram.times(self, Product(rows[part], columns[items], weights[items]))
+            return TiledGram.times(self, MatVec(rows[part], columns[items], weights[items]))
 
         out = np.zeros((len(rows), *weights.shape[1:]))
         for part, total in self._pieces(work, len(columns), len(rows)):

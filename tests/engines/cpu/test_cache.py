@@ -8,7 +8,7 @@ from jaxsmo.core.loops import Window
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.engines.cpu.store import Gathered
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.base import Product
+from jaxsmo.gram.base import MatVec
 from jaxsmo.gram.external import HostGram
 from jaxsmo.kernels import RBF
 from jaxsmo.runtime.backend import Backend
@@ -27,7 +27,7 @@ def test_any_run_of_requests_gives_the_true_products(seed, columns):
         rows, others = r.choice(held, r.choice([3, 2000])), r.choice(held[:150], 30, replace=False)
         weights = r.normal(size=30)
         assert_allclose(
-            cache.times(Product(rows, others, weights)),
+            cache.times(MatVec(rows, others, weights)),
             K[np.ix_(rows, others)] @ weights,
             atol=1e-12,
         )
@@ -37,7 +37,7 @@ def test_the_whole_matrix_is_filled_from_one_triangle():
     rows = np.arange(len(X))
     cache = CachedGram(Source(RBF(0.5), X, Backend.named("cpu")).exact, rows, 1 << 30)
     cache.fill()
-    assert_allclose(cache.times(Product(rows, rows, X[:, 0])), K @ X[:, 0], atol=1e-10)
+    assert_allclose(cache.times(MatVec(rows, rows, X[:, 0])), K @ X[:, 0], atol=1e-10)
 
 
 def test_values_past_two_to_the_31_are_indexed_correctly():
@@ -59,5 +59,5 @@ def test_values_past_two_to_the_31_are_indexed_correctly():
     values = cache.backend.run(Gathered.values, reader, np.int32(5), Window())
     assert_allclose(values[:64], source.tile(chosen, chosen)[:, 5])
     assert_allclose(
-        cache.times(Product(rows, chosen, np.ones(64))), source.tile(rows, chosen).sum(1)
+        cache.times(MatVec(rows, chosen, np.ones(64))), source.tile(rows, chosen).sum(1)
     )

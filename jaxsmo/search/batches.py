@@ -1,9 +1,10 @@
-"""A family of fits: those over one table whose kernels differ at most in `gamma="scale"`."""
+"""Poses and solves fits over one table whose kernel parameters are the same.
+
+Their kernels can still differ, because `gamma="scale"` depends on the training rows of a fold.
+"""
 
 import copy
-import threading
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices
-from jaxsmo._util.threads import SPARE_THREADS, Pool
+from jaxsmo._util.threads import SPARE_THREADS, raise_if_cancelled
 from jaxsmo.engines.source import Source
-from jaxsmo.estimators.base import BaseSVM, Task
+from jaxsmo.estimators import fitting
+from jaxsmo.estimators.base import BaseSVM
+from jaxsmo.estimators.fitting import Task
 from jaxsmo.estimators.svm import SVC
 from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.kernels import Kernel
@@ -32,7 +35,7 @@ _VALUES_PER_VARIABLE = 1500
 
 
 @dataclass(slots=True)
-class Job:
+class PosedFit:
     """One candidate on one fold. `model` is posed: it knows its classes, but has no solution."""
 
     candidate: Candidate
@@ -53,7 +56,7 @@ class Job:
         )
 
     def own(self, source: Source) -> Source:
-        """Return the family's `source` with this job's kernel."""
+        """Return the batch's `source` with this fit's kernel."""
         if self.kernel is source.kernel:
             return source
         assert isinstance(self.kernel, Kernel)
@@ -66,16 +69,13 @@ class Job:
         scores[:] = task.constants
         solved = zip(task.outputs, point.problems, point.solutions, point.values, strict=True)
         for output, problem, end, values in solved:
-            scores[:, output] = values / end.scale + self.model._intercept(problem, end)
+            scores[:, output] = values / end.scale + fitting.intercept(self.model, problem, end)
         return scores
 
     def adopt(self, table: Table, source: Source) -> Any:
         """Return the fitted estimator, with every attribute that `fit` would have set."""
-        model, task, ends = self.model, self.task, self.point.solutions
-        source = self.own(source)
-        model._adopt(table.describe(model, self.rows), source, task, ends[: len(task.problems)])
-        if task.extras:
-            model._use_extras(source, self.rows, task, ends[len(task.problems) :])
+        model, X = self.model, table.describe(self.model, self.rows)
+        fitting.adopt(model, X, self.own(source), self.rows, self.task, self.point.solutions)
         return table.complete(model)
 
 
@@ -86,14 +86,14 @@ def _at_bounds(problem: DualProblem) -> DualProblem:
 
 
 class Poser:
-    """Turns a family's candidates and folds into jobs."""
+    """Poses candidates that have one `kernel_key`, and shares what it can among their folds."""
 
     def __init__(self, table: Table, scores_train: bool) -> None:
         self.table, self.scores_train = table, scores_train
         self._posed: dict[Any, tuple[BaseSVM, Task]] = {}
         self._kernel: tuple[int, AnyKernel] | None = None
 
-    def job(self, candidate: Candidate, number: int, fold: Fold, needs_model: bool) -> Job:
+    def pose(self, candidate: Candidate, number: int, fold: Fold, needs_model: bool) -> PosedFit:
         table, model = self.table, candidate.model
         rows, scored = table.locate(fold, self.scores_train)
         y = None if fold.y is None else np.asarray(fold.y)[fold.train]
@@ -118,7 +118,7 @@ class Poser:
             model, task = self._posed[key]
         else:
             model = copy.copy(model)
-            task = model._pose(y, weight)
+            task = fitting.pose(model, y, weight)
             if key:
                 if fold.is_permuted and candidate.may_warm_start and isinstance(model, SVC):
                     task.problems = list(map(_at_bounds, task.problems))
@@ -126,7 +126,9 @@ class Poser:
         problems = [problem.over(rows) for problem in task.problems + task.extras]
         series = id(fold.y), candidate.path_key
         point = Point(problems, scored[:0] if needs_model else scored, candidate.position, series)
-        return Job(candidate, number, fold, rows, model, task, self._kernel[1], point, needs_model)
+        return PosedFit(
+            candidate, number, fold, rows, model, task, self._kernel[1], point, needs_model
+        )
 
 
 def thread_count(backend: Backend) -> int:
@@ -134,104 +136,88 @@ def thread_count(backend: Backend) -> int:
     return backend.workers + SPARE_THREADS * (backend.workers > 1)
 
 
-class Crew:
-    """The threads that solve a search's batches, and what they share."""
-
-    def __init__(self, threads: int) -> None:
-        self.threads, self.pool = threads, Pool(threads)
-        self.cache_lock, self.stop = threading.Lock(), threading.Event()
-
-    def close(self) -> None:
-        """Stop the work in progress, without waiting for it."""
-        self.stop.set()
-        self.pool.shutdown(wait=False, cancel_futures=True)
-
-
 class Batch:
-    """Jobs that are solved together, on a `source` with the kernel that rounds worst.
+    """Fits that are solved together, on a `source` with the kernel that rounds worst.
 
     `values` is about how many kernel values all the batches over the table will read.
     """
 
-    def __init__(self, table: Table, jobs: list[Job], source: Source, values: float) -> None:
-        self.table, self.jobs, self.source, self.seconds = table, jobs, source, 0.0
-        self._candidate, self._served = jobs[0].candidate, source
-        settings = jobs[0].model._settings(source.backend)
+    def __init__(self, table: Table, fits: list[PosedFit], source: Source, values: float) -> None:
+        self.table, self.fits, self.source, self.seconds = table, fits, source, 0.0
+        self._candidate, self._served = fits[0].candidate, source
+        settings = fitting.settings_for(fits[0].model, source.backend)
         if not on_device.suits(source, settings):  # the engine stores values itself
             self._served = table.dots.serve(source, values, settings.cache_bytes // 2)
         self._cache_bytes = settings.cache_bytes // (1 if self._served is source else 2)
         self.is_tiny = tiny.suits(
             self._served,
-            [problem for job in jobs for problem in job.point.problems],
-            [job.point.scored for job in jobs],
+            [problem for fit in fits for problem in fit.point.problems],
+            [fit.point.scored for fit in fits],
         )
 
-    def solve(self, crew: Crew) -> None:
-        """Solve the jobs, beside the other batches of the `crew`."""
-        threads = crew.threads
-
-        def report(finished: int, gap: float) -> None:
-            if crew.stop.is_set():
-                raise InterruptedError("The search was stopped.")
-
-        source, budget = self._served, self._cache_bytes
-        # Dear values that overflow a thread's share of the cache get all of it, in turn.
-        is_greedy = source.is_dear and 8 * source.count**2 > budget // threads
-        budget //= 1 if is_greedy else threads
-        with crew.cache_lock if is_greedy else nullcontext():
-            report(0, 0.0)
-            # A batch that ends within one fit's time limit has met that of each of its fits.
-            began, limits = time.perf_counter(), self._candidate.model._settings(source.backend)
-            settings = replace(limits, report=report, cache_bytes=budget)
-            (self._solve_tiny if self.is_tiny else self._solve_paths)(settings)
-            self.seconds = time.perf_counter() - began
+    def solve(self, threads: int) -> None:
+        """Solve the fits, with a share of the cache that leaves room for the other `threads`."""
+        # A batch that ends within one fit's time limit has met that of each of its fits.
+        began = time.perf_counter()
+        settings = replace(
+            fitting.settings_for(self._candidate.model, self.source.backend),
+            report=lambda finished, gap: raise_if_cancelled(),
+            cache_bytes=self._cache_bytes // threads,
+        )
+        (self._solve_tiny if self.is_tiny else self._solve_paths)(settings)
+        self.seconds = time.perf_counter() - began
 
     def _solve_paths(self, settings: Settings) -> None:
         source, may_warm_start = self._served, self._candidate.may_warm_start
-        engine: Engine = partial(self._candidate.model._solve, source)
-        paths = grouped(self.jobs, lambda job: (job.number, job.candidate.path_key))
+        engine: Engine = partial(fitting.solve, self._candidate.model, source)
+        paths = grouped(self.fits, lambda fit: (fit.number, fit.candidate.path_key))
         Paths(source, engine, settings, may_warm_start).solve(
             [
-                sorted((job.point for job in jobs), key=lambda point: point.position)
-                for jobs in paths
+                sorted((fit.point for fit in fits), key=lambda point: point.position)
+                for fits in paths
             ]
         )
 
     def _solve_tiny(self, settings: Settings) -> None:
-        jobs = [job for job in self.jobs for _ in job.point.problems]
+        fits = [fit for fit in self.fits for _ in fit.point.problems]
         elements = [
-            tiny.Element(job.kernel if job.candidate.kernel_varies else None, p, job.point.scored)
-            for job in self.jobs
-            for p in job.point.problems
+            tiny.Element(fit.kernel if fit.candidate.kernel_varies else None, p, fit.point.scored)
+            for fit in self.fits
+            for p in fit.point.problems
         ]
         results = tiny.solve(self._served, elements, settings)
-        for job, element, (end, values) in zip(jobs, elements, results, strict=True):
-            if int(end.status) == Status.RUNNING and job.candidate.may_warm_start:
-                source = job.own(self.source)
+        for fit, element, (end, values) in zip(fits, elements, results, strict=True):
+            if int(end.status) == Status.RUNNING and fit.candidate.may_warm_start:
+                source = fit.own(self.source)
                 steps, problem = end.steps, element.problem._replace(start=end.beta.copy())
-                (end,) = job.model._solve(source, [problem], settings)
+                (end,) = fitting.solve(fit.model, source, [problem], settings)
                 end = end._replace(steps=steps + end.steps)
                 values = source.expand(element.scored, problem.sample, end.beta)
-            job.point.solutions.append(end)
-            job.point.values.append(values)
+            fit.point.solutions.append(end)
+            fit.point.values.append(values)
 
 
-def backend_for(table: Table, job: Job, candidates: int, folds: int) -> Backend:
-    """Return where to solve a family of so many candidates and folds, given one of its jobs."""
+def backend_for(table: Table, fit: PosedFit, candidates: int, folds: int) -> Backend:
+    """Return where to solve so many candidates on so many folds, given one of its fits."""
     # Only the problems of one kernel share a call of the device engine.
-    together = candidates * (1 if job.candidate.kernel_varies else folds)
-    return job.model._backend(table.X, [len(p.sample) for p in job.point.problems] * together)
+    together = candidates * (1 if fit.candidate.kernel_varies else folds)
+    return fitting.backend_for(
+        fit.model, table.X, [len(p.sample) for p in fit.point.problems] * together
+    )
 
 
-def batches(table: Table, jobs: list[Job], families: int, backend: Backend) -> list[Batch]:
-    """Group one of the table's `families` by kernel, unless one program can take it all."""
-    groups = grouped(jobs, lambda job: id(job.kernel))
+def batches(table: Table, fits: list[PosedFit], kernel_count: int, backend: Backend) -> list[Batch]:
+    """Group the fits by kernel, unless one program can take them all.
+
+    The search has `kernel_count` settings of the kernel parameters on this table.
+    """
+    groups = grouped(fits, lambda fit: id(fit.kernel))
     kernels: list[Any] = [group[0].kernel for group in groups]
     widest = max(kernels, key=lambda kernel: kernel.gamma) if len(groups) > 1 else kernels[0]
-    sizes = [len(problem.sample) for job in jobs for problem in job.point.problems]
-    source = jobs[0].model._source(widest, table.X, backend, table.uploads)
-    values = families * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
-    whole = Batch(table, jobs, source, values)
+    sizes = [len(problem.sample) for fit in fits for problem in fit.point.problems]
+    source = fitting.source_for(fits[0].model, widest, table.X, backend, table.uploads)
+    values = kernel_count * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
+    whole = Batch(table, fits, source, values)
     if whole.is_tiny or len(groups) == 1:
         return [whole]
     return [Batch(table, group, group[0].own(source), values) for group in groups]

@@ -1,0 +1,115 @@
+"""The stages of a fit, as functions of an estimator. `fit` and the searches both use them.
+
+In order: `pose`, `backend_for`, `source_for`, `settings_for`, `solve` and `adopt`.
+"""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from sklearn.utils import check_random_state
+
+from jaxsmo._util.arrays import Floats, Indices
+from jaxsmo.engines.placement import Uploads
+from jaxsmo.engines.several_hosts import HostsMatrix, HostsSource
+from jaxsmo.engines.source import Source
+from jaxsmo.estimators import inputs
+from jaxsmo.gram.remote import DeviceMatrix
+from jaxsmo.gram.sources import AnyKernel
+from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.solution import Solution, Status
+from jaxsmo.runtime.backend import Backend, is_device_set
+from jaxsmo.solvers import batch
+from jaxsmo.solvers.on_device import repays_accelerator
+from jaxsmo.solvers.pairwise import PairwiseSMO
+from jaxsmo.solvers.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxsmo.estimators.base import BaseSVM
+
+# The statuses of a solve that one of the caller's limits cut short.
+LIMITS = (Status.MAX_STEPS, Status.MAX_TIME)
+
+
+@dataclass
+class Task:
+    """The dual problems of one fit, over the caller's row numbers."""
+
+    problems: list[DualProblem]
+    outputs: list[int]  # which of the model's scores each problem gives
+    constants: Floats  # (p,) the scores that need no problem; the rest are overwritten
+    classes: Indices | None = None  # (n,) each row's class, by which support vectors are sorted
+    # Problems solved in the same batch for the estimator's own use, and what it needs for that.
+    extras: list[DualProblem] = field(default_factory=list)
+    context: Any = None
+
+
+def pose(model: "BaseSVM", y: Any, weight: Floats) -> Task:
+    """Validate y and build the model's problems. A classifier also records its classes."""
+    return model._pose(y, weight)
+
+
+def backend_for(model: "BaseSVM", X: Any, sizes: list[int]) -> Backend:
+    """Return where to solve problems of so many variables over the rows of X."""
+    if isinstance(X, DeviceMatrix):
+        return X.backend
+    backend = Backend.named(model.device, model.n_devices)
+    is_chosen = model.device or model.n_devices != 1 or is_device_set()
+    if backend.is_cpu or is_chosen or isinstance(X, HostsMatrix):
+        return backend
+    return backend if repays_accelerator(X, sizes) else Backend.named("cpu")
+
+
+def source_for(
+    model: "BaseSVM", kernel: AnyKernel, X: Any, backend: Backend, uploads: Uploads | None = None
+) -> Source:
+    """Return the source of the kernel's values on X, or raise if the kernel does not suit X."""
+    kind = HostsSource if isinstance(X, HostsMatrix) else Source
+    source = kind(kernel, X, backend, may_shift=model._is_balanced, uploads=uploads)
+    inputs.check_domain(kernel, X)
+    inputs.check_symmetry(source)
+    return source
+
+
+def settings_for(model: "BaseSVM", backend: Backend, began: float | None = None) -> Settings:
+    """Return the solver's settings. The time limit counts from `began`, or else from now."""
+    return Settings(
+        tol=float(model.tol),
+        max_steps=math.inf if model.max_iter == -1 else model.max_iter,
+        deadline=(began or time.monotonic()) + (model.max_time or math.inf),
+        cache_bytes=backend.cache_bytes(model.cache_size),
+        shrinking=model.shrinking,
+        solver="block" if model.solver == "pairwise" else model.solver,
+    )
+
+
+def solve(
+    model: "BaseSVM", source: Source, problems: list[DualProblem], settings: Settings
+) -> list[Solution]:
+    """Solve problems over the rows of `source`, by the solver that the model names."""
+    if model.solver != "pairwise" and model.selection == "second_order":
+        return batch.solve(source, problems, settings)
+    state = getattr(model, "random_state", None)
+    seed = 0 if state is None else int(check_random_state(state).randint(2**31 - 1))
+    driver = PairwiseSMO(model.selection, seed=seed)
+    return [driver.run(driver.start(source, p, settings)).solution for p in problems]
+
+
+def intercept(model: "BaseSVM", problem: DualProblem, solution: Solution) -> float:
+    """Return the intercept that the model takes from one of its solutions."""
+    return model._intercept(problem, solution)
+
+
+def adopt(
+    model: "BaseSVM", X: Any, source: Source, places: Indices, task: Task, ends: list[Solution]
+) -> None:
+    """Set the fitted attributes from the solutions of the task's problems and of its extras.
+
+    Row i of X is row `places[i]` of `source`.
+    """
+    own, extra = ends[: len(task.problems)], ends[len(task.problems) :]
+    # A fold that a limit cut short makes the probabilities as doubtful as any other result.
+    model._adopt(X, source, task, own, [end for end in extra if end.status in LIMITS])
+    if task.extras:
+        model._use_extras(source, places, task, extra)
