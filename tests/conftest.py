@@ -40,7 +40,7 @@ def data_folder():
 @pytest.fixture
 def kept_sparse(monkeypatch):
     """Use sparse tiles even on the tests' matrices, which are full enough to be read as dense."""
-    monkeypatch.setattr("jaxsmo.gram.sparse._EMPTIEST", 0)
+    monkeypatch.setattr("jaxsmo.engines.cpu.sparse._EMPTIEST", 0)
 
 
 @pytest.fixture(params=["array", "densified", "sparse"])

@@ -91,6 +91,11 @@ def rounded_up(count: AnyArray, grain: int) -> AnyArray:
     return -(-count // grain) * grain
 
 
+def slices(count: int, size: int) -> list[slice]:
+    """Cut `count` items into consecutive runs of `size`, of which the last may be shorter."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
 def bucket(count: int, smallest: int, factor: int = 2) -> int:
     """Round `count` up to `smallest` times a power of `factor`, so that programs are reused."""
     while smallest < count:

@@ -79,11 +79,11 @@ def _solve_lanes(
 class Lanes:
     """The kernel values of up to `count` sets of at most `size` rows; sets that are alike share.
 
-    See `square_of` for `share`.
+    See `square_of` for `is_complete`.
     """
 
     def __init__(
-        self, gram: Gram, samples: list[Indices], count: int, size: int, share: float
+        self, gram: Gram, samples: list[Indices], count: int, size: int, *, is_complete: bool
     ) -> None:
         self._backend, self._count, self._size = gram.backend, count, size
         self._dtype, self._is_shared = gram.dtype, are_alike(samples)
@@ -92,7 +92,9 @@ class Lanes:
         index = np.full((count if is_fixed else len(samples), size), samples[0][0])
         for lane, sample in enumerate(samples):
             index[lane, : len(sample)] = sample
-        self._values = square_of(gram, index, share) if self._backend.is_cpu else gram.blocks(index)
+        self._values = (
+            square_of(gram, index, is_complete) if self._backend.is_cpu else gram.blocks(index)
+        )
         self._agreed = gram.agreed
 
     def solve(self, blocks: list[Block]) -> tuple[DualProblem, Iterate]:
@@ -122,7 +124,7 @@ class Lanes:
         return batch, Iterate(beta, errors + effect, steps)
 
     def matrix(self, lane: int) -> Floats:
-        """Return a view of a lane's (size, size) values, which needs a `share` of 1."""
+        """Return a view of a lane's (size, size) values, which needs `is_complete`."""
         lane *= not self._is_shared
         if not isinstance(self._values, Square):
             return self._agreed(np.asarray(self._values)[lane])

@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxsmo._util.arrays import Floats, Indices, Matrix, capacity, is_sparse, rounded_up
+from jaxsmo.engines.cpu.sparse import SparseRows, sparse_cost
 from jaxsmo.engines.device.resident import ResidentRows, upload
+from jaxsmo.engines.rows import DenseRows
+from jaxsmo.engines.tiled import Rows
 from jaxsmo.gram.centres import centred
-from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.segments import SegmentRows, Segments
-from jaxsmo.gram.sparse import SparseRows, renumbered, sparse_cost
-from jaxsmo.gram.tiled import Rows
+from jaxsmo.gram.sparse import renumbered
 from jaxsmo.runtime.backend import Backend
 
 # The devices' copies of one table. Its centre is either absent or always the same.

@@ -18,12 +18,12 @@ from jaxsmo._util.arrays import AnyArray, Floats, Indices, bucket
 from jaxsmo.engines.cpu.store import Square, SquareGram, square_of
 from jaxsmo.engines.kinds import tiled_gram
 from jaxsmo.engines.placement import Placement
+from jaxsmo.engines.rows import DenseRows
 from jaxsmo.engines.source import Source
+from jaxsmo.engines.tiled import Rows, TiledGram
 from jaxsmo.gram.base import Gram, MatVec
-from jaxsmo.gram.dense import DenseRows
 from jaxsmo.gram.remote import RemoteMatrix, row_moments
 from jaxsmo.gram.sources import AnyKernel
-from jaxsmo.gram.tiled import Rows, TiledGram
 from jaxsmo.kernels import Kernel
 from jaxsmo.runtime.backend import Backend
 
@@ -116,9 +116,9 @@ class HostsGram(SquareGram):
         rows, places = np.unique(samples, return_inverse=True)
         return self._against(rows, None).blocks(places)
 
-    def square(self, samples: Indices, share: float) -> Square:
+    def square(self, samples: Indices, is_complete: bool) -> Square:
         rows, places = np.unique(samples, return_inverse=True)
-        return square_of(self._against(rows, None), places, share)
+        return square_of(self._against(rows, None), places, is_complete)
 
     def times(self, product: MatVec) -> Floats:
         gram, numbers = self._against(product.columns, self._own), np.arange(len(product.columns))

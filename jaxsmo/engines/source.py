@@ -7,32 +7,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse, row_count
+from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse, row_count, slices
+from jaxsmo.engines.cpu.sparse import in_faster_form
+from jaxsmo.engines.cpu.wide import WideGram
 from jaxsmo.engines.kinds import tiled_gram
 from jaxsmo.engines.placement import Placement, Uploads, padded_height
-from jaxsmo.gram.base import WORTH_CACHING, Gram, MatVec, merged
-from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
-from jaxsmo.gram.centres import centred, find_centre
-from jaxsmo.gram.dense import standard_width
-from jaxsmo.gram.external import CalledTiles, HostGram, densified_tiles
-from jaxsmo.gram.repeats import originals_of
+from jaxsmo.engines.rows import standard_width
+from jaxsmo.engines.tiled import Rows
+from jaxsmo.engines.tuning import CPU_COSTS
+from jaxsmo.gram import precision
+from jaxsmo.gram.base import Gram, MatVec, merged
+from jaxsmo.gram.centres import allows_centring, centred, find_centre
+from jaxsmo.gram.external import CalledTiles, ExternalGram, densified_tiles
 from jaxsmo.gram.segments import Segments
 from jaxsmo.gram.sources import AnyKernel, precomputed
-from jaxsmo.gram.sparse import Densified, in_faster_form
-from jaxsmo.gram.tiled import Rows, tiles
-from jaxsmo.gram.wide import WideGram
-from jaxsmo.kernels import RBF, Cosine, Kernel, Linear, Tanimoto, is_built_in, parts
+from jaxsmo.kernels import RBF, Kernel, Linear, is_built_in, parts
 from jaxsmo.runtime.backend import Backend
 from jaxsmo.runtime.programs import hold_programs
 
-# float32 is tried only while magnitudes are within this factor of one, so it cannot overflow.
-_FLOAT32_RANGE = 1e6
-# A larger hyperparameter could overflow float32 by itself.
-_LARGEST_PARAMETER = 1e30
-# Values up to which a table is converted to float64 at once, as small problems read it often.
+# A table of up to so many values is converted to float64 at once, as small problems read it often.
 _SMALL_TABLE = 1 << 18
-# Past this, sums of kernel values could overflow float64.
-_LARGEST_MAGNITUDE = 1e70
 
 
 class Source:
@@ -61,8 +55,7 @@ class Source:
         self.is_linear = isinstance(kernel, Linear)
         self.is_tiled = isinstance(kernel, Kernel) and (not is_sparse(X) or kernel.uses_dots())
         self.centre: Floats | None = None
-        is_invariant = isinstance(kernel, Kernel) and kernel.shift_invariant()
-        if self.is_tiled and self.count and (is_invariant or (self.is_linear and may_shift)):
+        if self.is_tiled and self.count and allows_centring(kernel, is_balanced=may_shift):
             self.centre = find_centre(X)
         self._kept: dict[tuple[type, bool, bool], tuple[Rows, Floats]] = {}
         self._placement = Placement(X, uploads)
@@ -135,28 +128,21 @@ class Source:
         if not isinstance(self.kernel, Kernel) or not self.is_tiled:
             return None
         squares = self.keep(np.float32)[1]
-        if not np.isfinite(squares).all() or squares.max() < 1 / _FLOAT32_RANGE**2:
+        if not np.isfinite(squares).all() or squares.max() < 1 / precision.FLOAT32_RANGE**2:
             squares = self.keep(np.float64)[1]
-        with np.errstate(over="ignore", invalid="ignore"):
-            magnitude: Floats | None = self.kernel.astype(np.float64).magnitude(squares)
-        if magnitude is not None and not magnitude.max() < _LARGEST_MAGNITUDE:
-            raise ValueError(
-                f"The kernel's values on X are too large to compute with ({self.kernel!r}). "
-                "Scale X, or lower gamma or degree."
-            )
-        return magnitude
+        return precision.checked_magnitude(self.kernel, squares)
 
     @cached_property
     def _cancelling(self) -> list[Floats]:
         """The (n,) magnitudes of each RBF in the kernel that cancels too much for float32."""
         if not (isinstance(self.kernel, Kernel) and self.is_tiled):
             return []
-        return cancelling_magnitudes(self.kernel, self.keep(np.float32)[1])
+        return precision.cancelling_magnitudes(self.kernel, self.keep(np.float32)[1])
 
     @cached_property
     def formula(self) -> AnyKernel:
         """The kernel, by a formula that is accurate on these rows."""
-        if not needs_differences(self._cancelling):
+        if not precision.needs_differences(self._cancelling):
             return self.kernel
         assert isinstance(self.kernel, Kernel)
         return self.kernel.without_cancellation()
@@ -166,16 +152,9 @@ class Source:
         """float32 wherever its rounding can be estimated and it cannot overflow."""
         if self.magnitude is None or self._cancelling:
             return np.float64
-        squares = self.keep(np.float32)[1]
-        sizes = [self.magnitude.max(), np.sqrt(squares.max())]
         assert isinstance(self.kernel, Kernel)
-        leaves = jax.tree.leaves(self.kernel.astype(np.float64))
-        if any(np.abs(leaf).max(initial=0) > _LARGEST_PARAMETER for leaf in leaves):
-            return np.float64
-        if any(isinstance(part, Cosine | Tanimoto) for part in parts(self.kernel)):
-            sizes.append(np.sqrt(squares.min()))  # these divide by it
-        is_moderate = all(1 / _FLOAT32_RANGE < size < _FLOAT32_RANGE for size in sizes)
-        return np.float32 if is_moderate else np.float64
+        is_safe = precision.fits_float32(self.kernel, self.magnitude, self.keep(np.float32)[1])
+        return np.float32 if is_safe else np.float64
 
     def _own_rows(self, dtype: type[np.floating]) -> Rows:
         # A few float64 rows for the final check are cheaper to convert as they are needed.
@@ -187,18 +166,18 @@ class Source:
     def gram(self, dtype: type[np.floating], other: Matrix = None, *, swap: bool = False) -> Gram:
         """Return the matrix with our rows as columns, and our own or `other` rows as rows.
 
-        `swap` exchanges the two sides; it needs `is_swappable`.
+        `swap` exchanges the two sides; it needs `has_tile_formula`.
         """
         kernel, left = self.formula, self.X if other is None else other
         if not isinstance(kernel, Kernel):
             backend = self.backend.precise
             if kernel is precomputed:
-                return HostGram(partial(_read_precomputed, left, self.X), backend)
-            return HostGram(CalledTiles(kernel, left, self.X, backend), backend)
+                return ExternalGram(partial(_read_precomputed, left, self.X), backend)
+            return ExternalGram(CalledTiles(kernel, left, self.X, backend), backend)
         if is_sparse(self.X) and not kernel.uses_dots():
             left = left if is_sparse(left) else type(self.X)(left)
             backend = self.backend.precise
-            return HostGram(
+            return ExternalGram(
                 densified_tiles(kernel.without_cancellation(), left, self.X, backend), backend
             )
         own = self._own_rows(dtype)
@@ -216,12 +195,13 @@ class Source:
         return self.backend.is_cpu and self.is_local
 
     @property
-    def is_dear(self) -> bool:
-        """Whether the block driver caches the values on the host."""
-        return self.can_cache and self.fast.cost > WORTH_CACHING and not self.is_linear
+    def is_expensive(self) -> bool:
+        """Whether the values cost enough to be worth a cache on the host."""
+        return self.can_cache and self.fast.cost > CPU_COSTS.worth_caching and not self.is_linear
 
     @property
-    def is_swappable(self) -> bool:
+    def has_tile_formula(self) -> bool:
+        """Whether our programs compute the values. Sparse rows give them only dot products."""
         return self.is_tiled and (not is_sparse(self.X) or self.formula is self.kernel)
 
     def keeping_float64(self) -> Gram:
@@ -240,19 +220,10 @@ class Source:
         return self.exact if self.first_dtype is np.float64 else self.gram(np.float32)
 
     @cached_property
-    def originals(self) -> Indices | None:
-        """For each row, the number of one that equals it, if enough repeat to be worth using."""
-        if not (self.is_tiled and isinstance(self.X, np.ndarray | Densified)):
-            return None
-        return originals_of(self.X, self.keep(np.float32)[1])
-
-    @cached_property
     def diagonal(self) -> Floats:
         """The (n,) float64 value of each row with itself."""
         rows = np.arange(self.count)
-        squares = (
-            self.exact.columns(rows[part], rows[part]) for part, _ in tiles(len(rows), (128,))
-        )
+        squares = (self.exact.columns(rows[part], rows[part]) for part in slices(len(rows), 128))
         return np.concatenate([square.diagonal() for square in squares])
 
     @property

@@ -5,18 +5,15 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsmo._util.arrays import AnyArray, Floats, Matrix, aligned, bucket, is_sparse
+from jaxsmo._util.arrays import AnyArray, Floats, Matrix, aligned, bucket, is_sparse, slices
 from jaxsmo.engines.source import Source
+from jaxsmo.engines.tuning import CPU_COSTS, CPU_TILES
 from jaxsmo.gram.base import Gram
 from jaxsmo.gram.sources import precomputed
 from jaxsmo.kernels import Kernel, Linear, kernel_class
 
-# Nanoseconds for a float64 value from the table.
-_LOOKUP_COST = 2.1
 # Up to this many rows, problems are solved whole, on float64 values that they compute afresh.
 _FEW_ROWS = 2048
-# Rows whose products are computed at a time.
-_STRIP = 512
 
 
 @kernel_class
@@ -47,7 +44,7 @@ class _StoredSource(Source):
 
     def gram(self, dtype: type[np.floating], other: Matrix = None, *, swap: bool = False) -> Gram:
         gram = super().gram(dtype, other, swap=swap)
-        gram.cost = _LOOKUP_COST
+        gram.cost = CPU_COSTS.lookup
         return gram
 
     @property
@@ -61,9 +58,8 @@ def _all_dots(source: Source) -> Floats:
     gram = (source if is_given else Source(Linear(), source.shifted_rows(), source.backend)).exact
     flat = aligned((bucket(count**2, 1 << 20),), np.float64)
     dots = flat[: count**2].reshape(count, count)
-    for start in range(0, count, _STRIP):
-        strip = slice(start, start + _STRIP)
-        gram.columns(rows[strip], rows[start:], dots[strip, start:])
+    for strip in slices(count, CPU_TILES.strip[0]):
+        gram.columns(rows[strip], rows[strip.start :], dots[strip, strip.start :])
         dots[strip.stop :, strip] = dots[strip, strip.stop :].T
     return flat
 
@@ -73,8 +69,8 @@ def _is_lookup_cheaper(source: Source) -> bool:
     if not isinstance(kernel, Kernel) or not kernel.uses_dots():
         return kernel is precomputed and source.count <= _FEW_ROWS
     if source.count <= _FEW_ROWS:
-        return is_sparse(source.X) or source.exact.cost > _LOOKUP_COST
-    return not source.is_linear and source.fast.cost > _LOOKUP_COST
+        return is_sparse(source.X) or source.exact.cost > CPU_COSTS.lookup
+    return not source.is_linear and source.fast.cost > CPU_COSTS.lookup
 
 
 class StoredDots:

@@ -1,4 +1,4 @@
-"""The device engine's constants that depend on the hardware, in one table for each platform."""
+"""The constants that depend on the hardware, in tables for each platform."""
 
 from typing import NamedTuple
 
@@ -69,4 +69,70 @@ ACCELERATOR = Tuning(
     column_cost=0.00005,
     read_cost=0.0016,
     store_cost=0.0032,
+)
+
+
+class Costs(NamedTuple):
+    """Nanoseconds on a CPU, by which the host chooses between ways to get the same values."""
+
+    value: float  # one float32 kernel formula, and its share of a sum
+    column: float  # one multiply-add inside a float32 matrix product
+    bfloat16_column: float  # the same in bfloat16
+    term: float  # one column of a kernel that `is_termwise`
+    sparse_value: float  # one value of two sparse rows
+    nonzero: float  # and each non-zero of the first of them
+    call: float  # the round trips to the device, and the padding, of one small product
+    gather: float  # one stored value, read from a scattered place
+    lookup: float  # one float64 value, from a search's stored dot products
+    worth_caching: float  # a value that costs more repays storing it in memory that is new
+    worth_float32: float  # a prediction that costs more repays float32's compilation and recheck
+    numpy_value: float  # one float64 kernel formula in NumPy, and for each entry of a vector:
+    numpy_column: float  # in a matrix product
+    numpy_term: float  # in a sum of terms
+    numpy_nonzero: float  # in a sparse product
+    numpy_densified: float  # if sparse rows must be made dense
+
+
+class Tiles(NamedTuple):
+    """How a CPU computes the values that the host asks for. Shapes are (rows, columns)."""
+
+    narrow: int  # data columns up to which the inner loop computes the kernel rows that it needs
+    bfloat16_from: int  # data columns from which bfloat16 rows repay their conversion
+    threaded: int  # data columns up to which each core does best on rows of its own
+    threaded_shape: tuple[int, int]  # of such a core's tile, which stays in its second-level cache
+    spread_shape: tuple[int, int]  # of the smallest tile that XLA spreads over the cores
+    block: int  # the side of the smallest square on which a matrix product nears its full rate
+    sparse: int  # sparse rows that are made dense at a time, and stay in the second-level cache
+    strip: tuple[int, int]  # the shape of the pieces in which a stored matrix is mirrored
+
+
+# For two AMD EPYC cores with AVX-512. To retune them, time the benchmark's groups `binary` and
+# `one-vs-one` for dense rows, `sparse` for sparse ones, `batched` for calls, and `prediction`.
+CPU_COSTS = Costs(
+    value=0.2,
+    column=0.0043,
+    bfloat16_column=0.002365,
+    term=0.012,
+    sparse_value=1.4,
+    nonzero=0.05,
+    call=300e3,
+    gather=1.3,
+    lookup=2.1,
+    worth_caching=1.9,
+    worth_float32=5e6,
+    numpy_value=3.0,
+    numpy_column=0.04,
+    numpy_term=1.5,
+    numpy_nonzero=0.4,
+    numpy_densified=30.0,
+)
+CPU_TILES = Tiles(
+    narrow=48,  # letter, satimage
+    bfloat16_from=64,  # a9a
+    threaded=256,  # a9a, w8a
+    threaded_shape=(256, 128),  # ijcnn1, cod-rna
+    spread_shape=(1024, 128),  # w8a, fashion
+    block=256,  # a9a
+    sparse=128,  # reuters
+    strip=(512, 128),  # mnist
 )

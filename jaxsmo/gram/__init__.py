@@ -1,1 +1,1 @@
-"""What kernel values are: one interface over dense rows, sparse rows and external values."""
+"""What kernel values are, whatever the hardware: their interface, centring and precision."""

@@ -5,23 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices, aligned, bucket
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, aligned
 from jaxsmo.runtime.backend import Backend
-
-# Nanoseconds on a CPU, for choosing between ways to get the same values. Only the ratios matter.
-VALUE_COST = 0.2  # one kernel formula and its share of a sum
-COLUMN_COST = 0.0043  # one multiply-add inside a matrix product
-TERM_COST = 0.012  # one column of a kernel that `is_termwise`
-CALL_COST = 300e3  # the round trips to the device, and the padding, of one small product
-READ_COST, GATHER_COST = 0.1, 1.3  # one stored value: along a column, and from scattered places
-# Weighing a value for several outputs in place of one, and for each of them.
-_OUTPUTS_COST, _OUTPUT_COST = 0.06, 0.008
-# A value above which storing it, in memory that is new to the process, pays.
-WORTH_CACHING = 1.9
 
 
 class MatVec(NamedTuple):
-    """A request for K[rows, columns] @ weights."""
+    """A request for the product K[rows, columns] @ weights."""
 
     rows: Indices  # (r,)
     columns: Indices  # (c,) no repeats
@@ -29,21 +18,25 @@ class MatVec(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of kernel values that the product needs."""
         return len(self.rows) * len(self.columns)
 
 
 class Gram(ABC):
-    """A kernel matrix that is read in pieces and need never exist as a whole."""
+    """A kernel matrix that is read in pieces and need never exist as a whole.
+
+    A subclass defines `columns` and `times`; the rest follows from those.
+    """
 
     backend: Backend
     dtype: type[np.floating]
-    # Nanoseconds to produce one value.
+    # The estimated nanoseconds to produce one value.
     cost: float
-    # False for a caller's values, which may differ from their mirror image by rounding. A verdict
-    # must then use each as it was given.
+    # A caller's values may differ from their mirror image by rounding. This is False for them, so
+    # that the check of a solution uses each value as it was given.
     is_symmetric = True
-    # Whether a program fills a `square`, and whether it can do so row by row as they are needed.
-    fills_on_device = is_narrow = False
+    # Whether the rows have so few columns that the inner loop computes the values that it needs.
+    is_narrow = False
 
     @abstractmethod
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
@@ -58,7 +51,7 @@ class Gram(ABC):
         return array
 
     def blocks(self, samples: Indices) -> AnyArray:
-        """Return the (lanes, q, q) square submatrices for (lanes, q) rows."""
+        """Return the (count, q, q) square submatrices for (count, q) rows."""
         out = aligned((*samples.shape, samples.shape[1]), self.dtype)
         for matrix, rows in zip(out, samples, strict=True):
             self.fill_block(rows, matrix if self.is_symmetric else matrix.T)
@@ -66,34 +59,32 @@ class Gram(ABC):
 
     def fill_block(self, rows: Indices, out: Floats) -> None:
         """Write the square submatrix of some rows, transposed, into `out`."""
-        # Padding repeats one row, whose values are computed once.
+        # The padding at the end repeats one row. A caller's kernel may be slow, so that row's
+        # values are computed once and copied.
         count = np.flatnonzero(rows != rows[-1]).max(initial=-1) + 2
         self.columns(rows[:count], rows[:count], out[:count, :count])
         out[:count, count:] = out[:count, count - 1 : count]
         out[count:] = out[count - 1].copy()
 
     def times_each(self, products: list[MatVec]) -> list[Floats]:
-        """Serve several problems' vector products, any of which may be empty."""
+        """Return several problems' products with one vector each, any of which may be empty."""
         needed = [product for product in products if product.size]
         found = iter(self._times_together(needed) if needed else ())
         return [next(found) if p.size else np.zeros(len(p.rows)) for p in products]
 
     def _times_together(self, products: list[MatVec]) -> list[Floats]:
-        """Serve vector products from shared values where that costs less."""
+        """Compute the products as one, with a matrix of weights, if that takes fewer values."""
         if len(products) > 1:
             rows = union([product.rows for product in products])
             columns = union([product.columns for product in products])
-            outputs = _OUTPUTS_COST + _OUTPUT_COST * bucket(len(products), 8)
-            together = len(rows) * len(columns) * (self.cost + outputs)
-            apart = sum(p.size * self.cost + CALL_COST for p in products)
-            if together < apart:
+            if len(rows) * len(columns) < sum(product.size for product in products):
                 weights = np.zeros((len(columns), len(products)))
-                for lane, product in enumerate(products):
-                    weights[np.searchsorted(columns, product.columns), lane] = product.weights
+                for output, product in enumerate(products):
+                    weights[np.searchsorted(columns, product.columns), output] = product.weights
                 result = self.times(MatVec(rows, columns, weights))
                 place = np.empty(rows[-1] + 1, np.intp)
                 place[rows] = np.arange(len(rows))
-                return [result[place[p.rows], lane] for lane, p in enumerate(products)]
+                return [result[place[p.rows], output] for output, p in enumerate(products)]
         return [self.times(product) for product in products]
 
 

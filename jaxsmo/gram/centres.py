@@ -2,19 +2,36 @@
 
 import numpy as np
 
-from jaxsmo._util.arrays import Floats, Matrix, is_sparse
+from jaxsmo._util.arrays import AnyArray, Floats, Matrix, is_sparse, namespace
+from jaxsmo.kernels import Kernel, Linear
 
-# Rows that estimate the centre, which need only be roughly central.
+# The centre need only be roughly central, so it is estimated from about this many rows.
 _CENTRE_ROWS = 100
-# Wide dense rows are fewer, down to so many, so that the sample has about this many values.
+# Very wide dense rows are sampled down to the first number, to keep near the second in values.
 _FEWEST_ROWS, _CENTRE_VALUES = 5, 1 << 22
 # A sparse column is centred if it is full and its median is this many deviations from zero.
 _OFF_CENTRE = 4
 
 
-def _median(rows: Floats) -> Floats:
+def allows_centring(kernel: object, *, is_balanced: bool) -> bool:
+    """Whether moving all rows by one vector leaves a problem's solution as it is.
+
+    With the linear kernel it does if the variables sum to zero: only the intercept changes.
+    """
+    if isinstance(kernel, Linear):
+        return is_balanced
+    return isinstance(kernel, Kernel) and kernel.shift_invariant()
+
+
+def evenly_spaced(X: AnyArray, count: int) -> AnyArray:
+    """Return all the rows, or at least `count` and fewer than twice as many."""
+    return X[:: max(X.shape[0] // count, 1)]
+
+
+def median(rows: AnyArray) -> AnyArray:
+    """Return the middle value of each column of a NumPy or JAX array."""
     # A mean would follow one outlier, and subtracting it would then wipe out every other row.
-    return np.array(np.sort(rows, axis=0)[len(rows) // 2])
+    return namespace(rows).sort(rows, axis=0)[len(rows) // 2].copy()
 
 
 def find_centre(X: Matrix) -> Floats | None:
@@ -22,15 +39,15 @@ def find_centre(X: Matrix) -> Floats | None:
     wanted = _CENTRE_ROWS
     if not is_sparse(X):
         wanted = min(wanted, max(_CENTRE_VALUES // X.shape[1], _FEWEST_ROWS))
-    rows = X[:: max(X.shape[0] // wanted, 1)]
+    rows = evenly_spaced(X, wanted)
     if not is_sparse(X):
-        centre = _median(rows)
-        return centre if centre.any() else None
+        middle = median(rows)
+        return middle if middle.any() else None
     used, counts = np.unique(rows.indices, return_counts=True)
     full = used[counts == rows.shape[0]]
     values = rows[:, full].toarray()
-    middle = _median(values)
-    is_far = np.abs(middle) > _OFF_CENTRE * _median(np.abs(values - middle))
+    middle = median(values)
+    is_far = np.abs(middle) > _OFF_CENTRE * median(np.abs(values - middle))
     if not is_far.any():
         return None
     centre = np.zeros(X.shape[1])

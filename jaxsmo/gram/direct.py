@@ -3,38 +3,16 @@
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, Matrix, is_sparse, row_squares
-from jaxsmo.gram.cancellation import cancelling_magnitudes, needs_differences
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.external import densified_tiles, tiled_columns
+from jaxsmo.gram.precision import cancelling_magnitudes, needs_differences
 from jaxsmo.kernels import RBF, Kernel, parts
 
-# Values made at a time stay in the processor's cache, but a matrix product needs so many rows.
+# So many values are made at a time, to stay in the processor's cache, but never fewer rows than
+# an efficient matrix product needs.
 _CHUNK_VALUES, _FEWEST_ROWS = 1 << 17, 32
 # Sparse rows are spread over the vectors' columns, this many values at a time.
 _SPREAD_VALUES = 1 << 22
-# OpenBLAS keeps a product to one thread up to so many multiply-adds, and a dot product up to this
-# length.
-_ONE_THREAD, _LONGEST_DOT = 1 << 18, 10_000
-# Rows up to which those threads gain little.
-_SHORT = 16
-# Centring copies the vectors, so it must make their squared norms at least this many times smaller.
-_WORTH_CENTRING = 10
-# Nanoseconds for a value, and for an entry of a vector: in a matrix product, in a sum of terms, in
-# a sparse product, and if sparse rows must be made dense.
-_VALUE_COST, _COLUMN_COST, _TERM_COST, _SPARSE_COST, _DENSIFIED_COST = 3.0, 0.04, 1.5, 0.4, 30.0
-
-
-def dense_dots(X: Floats, vectors: Floats) -> Floats:
-    """Return X Vᵀ, on one core if X has only a few rows.
-
-    BLAS would share a long product among threads, and on a busy machine wait milliseconds for them.
-    """
-    if len(X) > _SHORT or len(X) * vectors.size <= _ONE_THREAD:
-        return X @ vectors.T
-    if X.shape[1] > _LONGEST_DOT:
-        return np.asarray(np.einsum("nd,vd->nv", X, vectors))
-    step = max(_ONE_THREAD // X.size, 1)
-    return np.hstack([X @ vectors[at : at + step].T for at in range(0, len(vectors), step)])
 
 
 class DirectValues:
@@ -59,10 +37,8 @@ class DirectValues:
             return
         centre = find_centre(vectors) if kernel.shift_invariant() else None
         if centre is not None:
-            typical = np.median(self._squares)
-            if not abs(typical - centre @ centre) * _WORTH_CENTRING > typical:
-                self._centre, self._vectors = centre, centred(vectors, centre)
-                self._squares = row_squares(self._vectors)
+            self._centre, self._vectors = centre, centred(vectors, centre)
+            self._squares = row_squares(self._vectors)
         if needs_differences(cancelling_magnitudes(kernel, self._squares)):
             self._kernel, self._vectors, self._centre = kernel.without_cancellation(), vectors, None
 
@@ -90,20 +66,9 @@ class DirectValues:
             X = X.toarray() if is_sparse(X) else type(vectors)(X)
         X = centred(X, self._centre)
         if self._uses_dots:
-            dots = self._sparse_dots(X) if is_sparse(X) else dense_dots(X, vectors)
+            dots = self._sparse_dots(X) if is_sparse(X) else X @ vectors.T
             return kernel.from_dots(dots, row_squares(X)[:, None], self._squares)
         if not is_sparse(X):
             return np.asarray(kernel(X, vectors))
         tile = densified_tiles(kernel, X, vectors, None)
         return tiled_columns(tile, np.arange(vectors.shape[0]), np.arange(X.shape[0])).T
-
-
-def direct_cost(kernel: Kernel, vectors: Matrix) -> float:
-    """Return about how many nanoseconds `DirectValues` takes for each of some dozens of rows."""
-    count, entries = vectors.shape[0], vectors.size
-    terms = sum(part.is_termwise for part in parts(kernel))
-    if is_sparse(vectors):
-        per_entry = _SPARSE_COST if kernel.uses_dots() else _DENSIFIED_COST
-    else:
-        per_entry = _TERM_COST * terms or _COLUMN_COST
-    return float(count * _VALUE_COST + entries * per_entry)

@@ -1,4 +1,4 @@
-"""Kernel values that only the host can produce: precomputed, or from a user's function."""
+"""Kernel values from outside our programs: precomputed, or from a user's function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, aligned, bucket, select
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, bucket, select, slices
 from jaxsmo.gram.base import Gram, MatVec
-from jaxsmo.gram.tiled import add_product, padded_weights, tiles, unpadded
 from jaxsmo.kernels import Kernel, is_built_in
 from jaxsmo.runtime.backend import Backend, refusing_jax
 
 # Maps (r,) rows and (c,) columns to their (r, c) values.
 TileFunction = Callable[[Indices, Indices], Floats]
 
-_ROW_TILES, _COLUMN_TILES = (256, 1024), (256, 1024)
+# A function is asked for at most this many rows and columns at a time, which bounds its memory.
+TILE = 1024
 # Sparse rows are made dense this many at a time, over the columns that they use, and fewer if
 # that would take more than this many values.
 _DENSIFIED_ROWS, _DENSIFIED_VALUES = 64, 1 << 22
@@ -28,17 +28,35 @@ def tiled_columns(
 ) -> Floats:
     """Return the (c, r) transposed values, in `out` if that is given, a tile at a time."""
     out = np.empty((len(columns), len(rows))) if out is None else out
-    for items, _ in tiles(len(columns), _COLUMN_TILES):
-        for part, _ in tiles(len(rows), _ROW_TILES):
+    for items in slices(len(columns), TILE):
+        for part in slices(len(rows), TILE):
             out[items, part] = tile(rows[part], columns[items]).T
     return out
 
 
-class HostGram(Gram):
+def weighed(values: Floats, weights: Floats) -> Floats:
+    """Return values @ weights in NumPy. As in a program, an overflow shows only in the result."""
+    # For one vector, a plain `einsum` does not wake BLAS's threads, which would compete with XLA's.
+    has_outputs = weights.size > len(weights)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.einsum("rc,c...->r...", values, weights, optimize=has_outputs))
+
+
+def tiled_times(tile: TileFunction, product: MatVec) -> Floats:
+    """Return the product, a tile at a time."""
+    rows, columns, weights = product
+    out = np.zeros((len(rows), *weights.shape[1:]))
+    for items in slices(len(columns), TILE):
+        for part in slices(len(rows), TILE):
+            out[part] += weighed(tile(rows[part], columns[items]), weights[items])
+    return out
+
+
+class ExternalGram(Gram):
     """A float64 kernel matrix read through a function that returns one tile."""
 
     dtype = np.float64
-    # An unknown function is taken to be dear, so that its values are cached.
+    # An unknown function is taken to be expensive, so that its values are cached.
     cost = 20.0
     is_symmetric = False
 
@@ -49,18 +67,7 @@ class HostGram(Gram):
         return tiled_columns(self.tile, columns, rows, out)
 
     def times(self, product: MatVec) -> Floats:
-        rows, columns, weights = product
-        out = np.zeros((len(rows), *weights.shape[1:]))
-        for items, width in tiles(len(columns), _COLUMN_TILES):
-            tile_weights = padded_weights(weights[items], width, self.dtype)
-            for part, height in tiles(len(rows), _ROW_TILES):
-                tile = self.tile(rows[part], columns[items])
-                values = aligned((height, width), self.dtype, zero=True)
-                values[: tile.shape[0], : tile.shape[1]] = tile
-                zeros = np.zeros((height, *tile_weights.shape[1:]))
-                total = self.backend.run(add_product, values, tile_weights, zeros)
-                out[part] += unpadded(total, slice(len(tile)), weights)
-        return out
+        return tiled_times(self.tile, product)
 
 
 @dataclass
@@ -80,7 +87,7 @@ class CalledTiles:
 
     def __call__(self, rows: Indices, columns: Indices) -> Floats:
         wanted = (slice(len(rows)), slice(len(columns)))
-        if self.uses_jax:  # it compiles for every shape, so give it few
+        if self.uses_jax:  # JAX compiles for every shape, so the function gets only a few
             rows, columns = (
                 np.resize(index, bucket(len(index), 16, 4)) for index in (rows, columns)
             )
@@ -140,7 +147,7 @@ def densified_tiles(
 
     def tile(rows: Indices, columns: Indices) -> Floats:
         lefts, rights = (
-            [X[index[part]] for part, _ in tiles(len(index), (height,))]
+            [X[index[part]] for part in slices(len(index), height)]
             for X, index in ((left, rows), (right, columns))
         )
         return np.block([[small_tile(A, B) for B in rights] for A in lefts])

@@ -1,95 +1,8 @@
-"""CSR rows as operands for a CPU's tile programs.
+"""Other views of a CSR matrix: as dense rows, and with its columns renumbered."""
 
-One side of a tile stays sparse. The other, a few hundred rows at most, is spread over just the
-columns that it uses, so each non-zero of the first side costs one vector multiply-add.
-"""
-
-from functools import partial
-from typing import NamedTuple
-
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxsmo._util.arrays import (
-    AnyArray,
-    Floats,
-    Indices,
-    Matrix,
-    aligned,
-    bucket,
-    is_sparse,
-    padded,
-    row_squares,
-)
-from jaxsmo.core.loops import Span, Window, at, write_transposed
-from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
-from jaxsmo.runtime.backend import Backend
-from jaxsmo.runtime.xla import as_one_kernel
-
-# Non-zeros of each row consumed in one pass over the running sums.
-_STRIDE = 8
-# Nanoseconds for each value, and for each non-zero of its row.
-_ROW_COST, _NONZERO_COST = 1.4, 0.05
-# The most entries for each non-zero at which rows may be held dense: it bounds their memory.
-_EMPTIEST = 32
-# Rows that a CPU spreads at a time: their values then stay in its second-level cache.
-_CPU_TILE = 128
-# Features that a spread operand has room for, at least. Each larger size is another program.
-_FEATURES = 4096
-# A spread operand holds at most about this many values, however long the rows.
-_SPREAD_VALUES = 1 << 24
-
-
-class SparseOperand(NamedTuple):
-    features: AnyArray  # (capacity,) the whole matrix's column numbers
-    data: AnyArray  # (capacity,)
-    starts: AnyArray  # (r,)
-    lengths: AnyArray  # (r,)
-    squares: AnyArray  # (r,)
-    used: AnyArray  # () the rows that are not padding
-
-    def dots(self, right: "SpreadOperand") -> Array:
-        """Return the (c, r) dot products."""
-        return _dots_in_turn(self, right)
-
-
-class SpreadOperand(NamedTuple):
-    slot: AnyArray  # (d,) each feature's row of `values`; row 0 holds zeros
-    values: AnyArray  # (used features, c)
-    squares: AnyArray  # (c,)
-
-
-def _dots(left: SparseOperand, right: SpreadOperand, row: tuple[Array, Array]) -> Array:
-    """Return the dot products of one row, given its start and length."""
-    start, length = row
-
-    def add_terms(turn: Array, sums: Array) -> Array:
-        features, data = Window(start + turn * _STRIDE, _STRIDE)((left.features, left.data))
-        for term in range(_STRIDE):
-            weight = jnp.where(turn * _STRIDE + term < length, data[term], 0)
-            sums += weight * at(right.values, at(right.slot, features[term]))
-        return sums
-
-    turns = lax.div(length + _STRIDE - 1, np.int32(_STRIDE))
-    zeros = jnp.zeros(right.values.shape[1], left.data.dtype)
-    sums: Array = lax.fori_loop(np.int32(0), turns, add_terms, zeros)
-    return sums
-
-
-@as_one_kernel
-def _dots_in_turn(left: SparseOperand, right: SpreadOperand) -> Array:
-    def add_strip(cut: Window, out: Array) -> Array:
-        strip = lax.map(partial(_dots, left, right), cut((left.starts, left.lengths)))
-        return write_transposed(out, strip, 0, cut.first)
-
-    zeros = jnp.zeros((right.values.shape[1], len(left.starts)), left.data.dtype)
-    return Span(np.int32(0), left.used).loop(add_strip, zeros)
-
-
-def sparse_cost(X: Matrix) -> float:
-    """Return the nanoseconds for a float32 value between two of these rows."""
-    return float(_ROW_COST + _NONZERO_COST * X.nnz / X.shape[0])
+from jaxsmo._util.arrays import Floats, Indices, Matrix
 
 
 class Densified:
@@ -100,13 +13,6 @@ class Densified:
 
     def __getitem__(self, index: Indices | slice | tuple[Indices | slice, slice]) -> Floats:
         return np.asarray(self.matrix[index].toarray())
-
-
-def in_faster_form(X: Matrix) -> Matrix:
-    """Return X, or a dense view of it if it is sparse but full enough for dense tiles to win."""
-    if not is_sparse(X) or not 0 < X.shape[0] * X.shape[1] <= _EMPTIEST * X.nnz:
-        return X
-    return Densified(X) if VALUE_COST + COLUMN_COST * X.shape[1] < sparse_cost(X) else X
 
 
 def renumbered(X: Matrix, vocabulary: Indices | None) -> Matrix:
@@ -120,70 +26,3 @@ def renumbered(X: Matrix, vocabulary: Indices | None) -> Matrix:
     is_known = np.append(vocabulary, -1)[place] == X.indices[: X.nnz]
     entries = X.data[: X.nnz], np.where(is_known, place, len(vocabulary)), X.indptr
     return type(X)(entries, shape=(X.shape[0], len(vocabulary) + 1))
-
-
-class SparseRows:
-    """The rows of a CSR matrix in a working dtype, on a CPU."""
-
-    def __init__(self, X: Matrix, dtype: type[np.floating], backend: Backend) -> None:
-        self.dtype, self.backend = dtype, backend
-        self.count, self.width = X.shape
-        self._starts, self._lengths = X.indptr[:-1].astype(np.int64), np.diff(X.indptr)
-        features, data = X.indices[: X.nnz], X.data[: X.nnz]
-        capacity = bucket(X.nnz + _STRIDE, 1 << 14, 4)
-        self._features = aligned((capacity,), np.int32, zero=True)
-        self._data = aligned((capacity,), dtype, zero=True)
-        self._features[: X.nnz], self._data[: X.nnz] = features, data
-        self._resident = backend.put((self._features, self._data))
-        self._squares = row_squares(X)
-        self.cost = sparse_cost(X) * np.dtype(dtype).itemsize / 4
-        longest, tile = np.sort(self._lengths)[::-1], _CPU_TILE
-        while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:
-            tile //= 2
-        self._most_used = bucket(min(self.width, int(longest[:tile].sum())) + 1, 256)
-        self.row_tiles, self.column_tiles = (512, 2048), (tile,)
-        self.panel = 1
-
-    def keep(self) -> Floats:
-        """Return the squared norms; sparse rows are always held converted."""
-        return self._squares
-
-    def take(self, index: Indices, size: int) -> SparseOperand:
-        lengths = padded(self._lengths[index], size, np.int32)
-        starts = padded(self._starts[index], size, np.int32 if self._data.size < 2**31 else None)
-        squares = padded(self._squares[index], size, self.dtype)
-        return SparseOperand(*self._resident, starts, lengths, squares, np.int32(len(index)))
-
-    def _entries(self, index: Indices) -> tuple[Indices, Indices, Floats]:
-        """Return each non-zero's place in `index`, its feature and its value."""
-        lengths = self._lengths[index]
-        owner = np.repeat(np.arange(len(index)), lengths)
-        position = (
-            np.arange(len(owner)) + (self._starts[index] - (lengths.cumsum() - lengths))[owner]
-        )
-        return owner, self._features[position], self._data[position]
-
-    def take_columns(self, index: Indices, size: int) -> SpreadOperand:
-        """Spread some rows."""
-        owner, features, data = self._entries(index)
-        slot = aligned((bucket(self.width, 1024, 4),), np.int32, zero=True)
-        slot[features] = order = np.arange(len(features))
-        used = features[slot[features] == order]  # each once, without a sort
-        slot[used] = np.arange(1, len(used) + 1)
-        height = min(bucket(len(used) + 1, _FEATURES, 4), self._most_used)
-        values = aligned((height, size), self.dtype)
-        values[: len(used) + 1] = 0
-        values[slot[features], owner] = data
-        return SpreadOperand(slot, values, padded(self._squares[index], size, self.dtype))
-
-    def combine(self, index: Indices, weights: Floats, size: int) -> SpreadOperand:
-        """Return the p weighted sums of some rows, for (c, p) weights, as a column operand."""
-        owner, features, data = self._entries(index)
-        values = aligned((bucket(self.width, 1024), size), self.dtype, zero=True)
-        for lane, lane_weights in enumerate(weights.T):
-            values[: self.width, lane] = np.bincount(
-                features, data * lane_weights[owner], self.width
-            )
-        return SpreadOperand(
-            np.arange(len(values), dtype=np.int32), values, np.zeros(size, self.dtype)
-        )

@@ -14,22 +14,22 @@ from scipy import sparse
 from jaxsmo._util.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count, select
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo._util.jax_settings import standard_settings
+from jaxsmo.engines.cpu.sparse import in_faster_form
+from jaxsmo.engines.kinds import is_memory_bound, numpy_cost
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.base import CALL_COST, Gram, MatVec
+from jaxsmo.engines.tiled import FEW, TiledGram
+from jaxsmo.engines.tuning import CPU_COSTS
+from jaxsmo.gram.base import Gram, MatVec
 from jaxsmo.gram.centres import centred, find_centre
-from jaxsmo.gram.direct import DirectValues, dense_dots, direct_cost
+from jaxsmo.gram.direct import DirectValues
 from jaxsmo.gram.external import CalledTiles, tiled_columns
 from jaxsmo.gram.remote import DeviceMatrix, RemoteMatrix
 from jaxsmo.gram.sources import AnyKernel, precomputed
-from jaxsmo.gram.sparse import in_faster_form
-from jaxsmo.gram.tiled import FEW, TiledGram
 from jaxsmo.kernels import Kernel, Linear, Polynomial, is_built_in
 from jaxsmo.runtime.backend import Backend, require_xla
 
-# Scores, or input values, handled at a time.
+# At most so many scores, or input values, are handled at a time.
 _CHUNK_VALUES = 1 << 23
-# Nanoseconds of work below which float32 would not repay its compilation and recheck.
-_WORTH_FLOAT32 = 5e6
 # A float32 score is trusted beyond this many epsilons of the sum of its terms' sizes.
 _SAFETY = 4.0
 # A row whose squared norm is below this may have underflowed in float32.
@@ -124,10 +124,9 @@ class Expansion:
         return DirectValues(self.kernel, self.vectors)
 
     @cached_property
-    def _direct_cost(self) -> float:
-        """Nanoseconds for a row in NumPy, which cannot run a user's kernel object."""
+    def _numpy_cost(self) -> float:
         assert isinstance(self.kernel, Kernel)
-        return direct_cost(self.kernel, self.vectors) if is_built_in(self.kernel) else np.inf
+        return numpy_cost(self.kernel, self.vectors)
 
     def _backend_for(self, X: Any, device: str | None) -> Backend | None:
         """Return where to compute the scores of X in tiles, or `None` to leave them to NumPy."""
@@ -136,16 +135,13 @@ class Expansion:
             return X.backend
         if not isinstance(kernel, Kernel) or self._has_coef:
             return None
-        if count * self._direct_cost < CALL_COST:
+        if count * self._numpy_cost < CPU_COSTS.call:
             return None
-        if is_xla_lost() and self._direct_cost < np.inf:
+        if is_xla_lost() and self._numpy_cost < np.inf:
             return None
         require_xla("This kernel")
         backend = Backend.available(device)
-        # With so few rows, reading the vectors is most of the work.
-        if count <= FEW and backend.is_cpu and self._direct_cost < np.inf and kernel.uses_dots():
-            return None
-        return backend
+        return None if is_memory_bound(kernel, count, backend) else backend
 
     def _weigh(self, values: Callable[[Any], Floats], X: Any, height: int) -> Floats:
         """Return the scores from the (rows, vectors) `values` of `height` rows at a time."""
@@ -153,9 +149,8 @@ class Expansion:
         scores = np.empty((count, len(self.intercept)))
         for start in range(0, count, height):
             piece = values(_piece(X, start, min(start + height, count)))
-            # A single term has every vector and output. A few rows stay off BLAS's threads.
-            is_dense = len(terms) == 1 and len(piece) > FEW
-            sums = piece @ terms[0].weights if is_dense else (self.weights @ piece.T).T
+            # A single term has every vector and output, so its weights are a dense matrix.
+            sums = piece @ terms[0].weights if len(terms) == 1 else (self.weights @ piece.T).T
             scores[start : start + height] = sums + self.intercept
         return scores
 
@@ -163,7 +158,7 @@ class Expansion:
         kernel, vectors = self.kernel, self.vectors
         if self._has_coef:
             coef = self._coef_by_column
-            product: Matrix = X @ coef if is_sparse(X) or is_sparse(coef) else dense_dots(X, coef.T)
+            product: Matrix = X @ coef
             return np.asarray(
                 (product.toarray() if is_sparse(product) else product) + self.intercept
             )
@@ -203,7 +198,8 @@ class Expansion:
     def _exact(self, X: Any, backend: Backend) -> Floats:
         count, vectors = row_count(X), row_count(self.vectors)
         source = self._source_on(backend)
-        if count <= FEW and source.is_swappable:
+        if count <= FEW and source.has_tile_formula:
+            # As columns, a few rows fill a narrow tile. As rows they would be padded to a tall one.
             gram = source.gram(np.float64, X, swap=True)
             values = gram.columns(np.arange(count), np.arange(vectors))
             return np.asarray((self.weights @ values.T).T + self.intercept)
@@ -219,7 +215,7 @@ class Expansion:
             return self._exact(X, backend)
         source = self._source_on(backend)
         gram = source.fast
-        if gram.dtype is np.float64 or count * vectors * gram.cost < _WORTH_FLOAT32:
+        if gram.dtype is np.float64 or count * vectors * gram.cost < CPU_COSTS.worth_float32:
             return self._exact(X, backend)
         gram = source.gram(np.float32, X)
         assert isinstance(gram, TiledGram)

@@ -11,7 +11,8 @@ from jaxsmo._util.threads import Pool, free_cores, raise_if_cancelled
 from jaxsmo.engines.blocks import lane_count
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.base import CALL_COST, GATHER_COST, Gram, union
+from jaxsmo.engines.tuning import CPU_COSTS
+from jaxsmo.gram.base import Gram, union
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import on_device
@@ -71,8 +72,10 @@ def _job(
 def _stored_if_cheaper(source: Source, rows: Indices, values: int, settings: Settings) -> Gram:
     """Return the exact matrix, stored whole if that beats computing so many `values` from it."""
     gram = source.exact
-    saving = values * (gram.cost - GATHER_COST) - len(rows) ** 2 * (gram.cost / 2 + _STORE_COST)
-    if source.can_cache and saving > CALL_COST:
+    saving = values * (gram.cost - CPU_COSTS.gather) - len(rows) ** 2 * (
+        gram.cost / 2 + _STORE_COST
+    )
+    if source.can_cache and saving > CPU_COSTS.call:
         cache = CachedGram(gram, rows, settings.cache_bytes)
         if cache.capacity == len(rows):
             cache.fill()
@@ -85,7 +88,7 @@ def _whole_jobs(source: Source, problems: dict[int, DualProblem], settings: Sett
     # If the block driver is needed anyway, a few small problems repay no other programs, and
     # dear values are best read from its cache.
     large = 0 if source.is_linear else len(problems) - len(small)
-    if not small or (large and len(small) < _MANY * (large if source.is_dear else 1)):
+    if not small or (large and len(small) < _MANY * (large if source.is_expensive else 1)):
         return []
     backend, groups = source.exact.backend, by_size(source.exact, small)
     values = sum(len(numbers) * size**2 for size, numbers in groups.items())

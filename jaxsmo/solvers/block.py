@@ -3,11 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-
 from jaxsmo.engines.blocks import Block, Lanes, lane_count, padded_size
 from jaxsmo.gram.base import Gram, MatVec
-from jaxsmo.qp.optimality import is_free
 from jaxsmo.qp.solution import Solution
 from jaxsmo.solvers.decomposition import Track
 from jaxsmo.solvers.requests import Request, Solved
@@ -32,9 +29,8 @@ def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
             numbers = waiting[first : first + count]
             blocks = [requests[number] for number in numbers]
             samples = [block.problem.sample for block in blocks]
-            free = sum(np.count_nonzero(is_free(b.problem, b.problem.start)) for b in blocks)
-            share = 1 if any(b.wants_matrix for b in blocks) else free / (len(blocks) * size)
-            lanes = Lanes(gram, samples, count, size, share)
+            is_complete = any(block.wants_matrix for block in blocks)
+            lanes = Lanes(gram, samples, count, size, is_complete=is_complete)
             _, end = lanes.solve(blocks)
             for lane, (number, block) in enumerate(zip(numbers, blocks, strict=True)):
                 used = slice(len(block.problem.sample))

@@ -16,8 +16,6 @@ from jaxsmo.solvers.block import run_tracks
 from jaxsmo.solvers.decomposition import Track
 from jaxsmo.solvers.settings import Settings
 
-# Nanoseconds per value above which finding repeated rows in each request pays.
-_WORTH_MERGING = 0.5
 # About how many columns a large problem computes: the yardstick for storing all of them at once.
 _USUAL_COLUMNS = 1500
 # Variables of the problems that advance together; each takes about a hundred bytes.
@@ -55,7 +53,7 @@ def _plan(source: Source, gram: Gram, problems: list[DualProblem], budget: int) 
     sizes = [len(problem.sample) for problem in problems]
     workers = min(source.workers, len(sizes))
     plan = _Plan(workers, max(workers, -(-sum(sizes) * workers // _TEAM_VARIABLES)))
-    if not source.is_dear:
+    if not source.is_expensive:
         return plan
     rows = union([problem.sample for problem in problems])
     return _plan_on_host(gram, rows, sizes, plan, budget)
@@ -72,8 +70,6 @@ def track_jobs(
     numbers, sizes = list(problems), [len(problem.sample) for problem in problems.values()]
     if begun and exact.is_narrow and max(sizes) <= _MODEST:
         fast = exact
-    if not source.is_linear and fast.cost > _WORTH_MERGING and source.originals is not None:
-        problems = {number: problems[number].over(source.originals) for number in numbers}
     plan = _plan(source, fast, list(problems.values()), settings.cache_bytes)
 
     def track(number: int) -> Track:
@@ -94,7 +90,7 @@ def track_jobs(
 
     def work(team: list[int]) -> list[Solution]:
         gram = plan.shared or fast
-        if source.is_dear and plan.shared is None:
+        if source.is_expensive and plan.shared is None:
             own_rows = union([problems[number].sample for number in team])
             gram = CachedGram(fast, own_rows, settings.cache_bytes // plan.workers)
         with np.errstate(all="ignore"):  # an unbounded problem ends with infinities

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxsmo._util.arrays import capacity, is_sparse
+from jaxsmo.engines.cpu.sparse import sparse_cost
 from jaxsmo.engines.device.stretches import Run, row_count
 from jaxsmo.engines.device.supply import can_supply, supply
 from jaxsmo.engines.device.target import target_for
 from jaxsmo.engines.source import Source
 from jaxsmo.engines.tuning import CPU
-from jaxsmo.gram.sparse import sparse_cost
 from jaxsmo.qp.problem import DualProblem, in_float64
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers.ill_conditioned.progress import PROBLEM_STEPS

@@ -58,10 +58,8 @@ def solve_whole(
         if lanes is None or not are_alike(samples[first - count : first + count]):
             if lanes is not None:
                 lanes.close()
-            share = sum(np.count_nonzero(problem.start) for problem in some) / (len(some) * size)
-            if len(samples[first:]) >= _SHARERS and are_alike(samples[first:][:_SHARERS]):
-                share = 1
-            lanes = Lanes(gram, samples[first:][:count], count, size, share)
+            is_common = len(samples[first:]) >= _SHARERS and are_alike(samples[first:][:_SHARERS])
+            lanes = Lanes(gram, samples[first:][:count], count, size, is_complete=is_common)
         most = int(min(BLOCK_STEPS * size, settings.steps_allowed))
         batch, end = lanes.solve([Block(p, None, AIM * settings.tol, 0.0, most) for p in some])
         beta, errors, steps = end[:3]

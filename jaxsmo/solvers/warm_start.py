@@ -130,7 +130,7 @@ class Paths:
     @property
     def _is_cold(self) -> bool:
         # One call, whose problems all share a cache or a device, gains more than warm starts do.
-        is_shared = self.source.is_dear or on_device.suits(self.source, self.settings)
+        is_shared = self.source.is_expensive or on_device.suits(self.source, self.settings)
         return is_shared or not self.may_warm_start
 
     def solve(self, paths: list[list[Point]]) -> None:

@@ -20,6 +20,7 @@ import jaxsmo
 from jaxsmo import SVC, NuSVR
 from jaxsmo.engines import placement
 from jaxsmo.engines.device.stretches import Run
+from jaxsmo.engines.tuning import CPU_COSTS
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.segments import Segments
 from jaxsmo.runtime.backend import HOST, Backend
@@ -153,7 +154,7 @@ def test_the_rows_of_a_search_go_up_once(gpu, monkeypatch):
 @pytest.mark.parametrize("kernel", ["rbf", "linear"])
 def test_prediction_in_pieces_on_the_accelerator(gpu, monkeypatch, kernel):
     monkeypatch.setattr("jaxsmo.models.expansion._CHUNK_VALUES", 3000)
-    monkeypatch.setattr("jaxsmo.models.expansion._WORTH_FLOAT32", 0)
+    monkeypatch.setattr("jaxsmo.models.expansion.CPU_COSTS", CPU_COSTS._replace(worth_float32=0))
     model = SVC(kernel=kernel, device="cpu").fit(X[:200], np.digitize(X[:200, 0], [-0.5, 0.5]))
     expected, rows = model.predict(X), jnp.asarray(X, jnp.float32)
     assert_array_equal(model.set_params(device="gpu").predict(rows), expected)

@@ -1,7 +1,8 @@
 """The kernel values of a CPU's blocks, in one square store whose shape never changes.
 
-The blocks of a call lie along its diagonal. The store is filled beforehand, or else the solver
-fills it through a reader, with just the rows of the variables that it moves.
+The blocks of a call lie along its diagonal. The store is filled beforehand, or else the inner loop
+fills it through a *reader*. Most of a block's variables never move, and a reader is asked only for
+the rows of those that do.
 """
 
 import functools
@@ -14,28 +15,29 @@ from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, padded
 from jaxsmo.core.loops import WINDOW, Span, Window, at, write, write_transposed
+from jaxsmo.engines.cpu.bfloat16 import dense_values, some_rows
+from jaxsmo.engines.tuning import CPU_TILES
 from jaxsmo.gram.base import Gram
-from jaxsmo.gram.bfloat16 import dense_values, some_rows
 from jaxsmo.kernels import Kernel
 from jaxsmo.runtime.xla import as_one_kernel
 
-# Variables in one call. Rows are a little longer, or they would compete for the same cache sets.
+# One call takes this many variables. The store's rows are a little longer, because rows of a power
+# of two would compete for the same sets of the processor's cache.
 SIDE = 2048
 SHAPE = (SIDE, SIDE + 16)
-# The smallest tile on which a matrix product runs at nearly its full rate.
-TILE = 256
+TILE = CPU_TILES.block
 _MOST_TILES = (SIDE // TILE) ** 2
 
 
-class Computed(NamedTuple):
-    """Reads values by computing them from (SIDE, d) narrow rows."""
+class ComputedRows(NamedTuple):
+    """A reader that computes values from (SIDE, d) narrow rows."""
 
     kernel: Kernel
     rows: AnyArray
     squares: AnyArray = None  # (SIDE,)
     columns: AnyArray = None  # (SIDE / WINDOW, d, WINDOW)
 
-    def prepared(self, span: Span) -> "Computed":
+    def prepared(self, span: Span) -> "ComputedRows":
         """Add the forms in which the span's rows are read."""
 
         def turn(cut: Window, columns: Array) -> AnyArray:
@@ -57,14 +59,14 @@ class Computed(NamedTuple):
         return self.kernel.from_dots(dots, cut(self.squares), at(self.squares, i))
 
 
-class Gathered(NamedTuple):
-    """Reads values from a cache, in which value j of column i is at `starts[i] + places[j]`."""
+class CachedRows(NamedTuple):
+    """A reader of a cache, in which value j of column i is at `starts[i] + places[j]`."""
 
     cache: AnyArray
     starts: AnyArray  # (SIDE,)
     places: AnyArray  # (SIDE,)
 
-    def prepared(self, span: Span) -> "Gathered":
+    def prepared(self, span: Span) -> "CachedRows":
         return self
 
     def _read(self, index: Array) -> Array:
@@ -78,7 +80,7 @@ class Gathered(NamedTuple):
         return self._read(at(self.starts, i) + cut(self.places))
 
 
-Reader = Computed | Gathered
+Reader = ComputedRows | CachedRows
 
 
 class Square(NamedTuple):
@@ -96,17 +98,17 @@ class SquareGram(Gram):
     """A matrix with a way of its own to provide a `Square`."""
 
     @abstractmethod
-    def square(self, samples: Indices, share: float) -> Square:
+    def square(self, samples: Indices, is_complete: bool) -> Square:
         """See `square_of`."""
 
 
-def square_of(gram: Gram, samples: Indices, share: float) -> Square:
-    """Return the blocks of (count, q) rows, of which a `share` is sure to be needed.
+def square_of(gram: Gram, samples: Indices, is_complete: bool) -> Square:
+    """Return the blocks of (count, q) rows.
 
-    Unless that share is 1, values may be left to a reader.
+    Unless the caller needs a store that `is_complete`, values may be left to a reader.
     """
     if isinstance(gram, SquareGram):
-        return gram.square(samples, share)
+        return gram.square(samples, is_complete)
     store = gram.backend.spare(SHAPE, gram.dtype, for_host=True)
     return Square(fill_diagonal(gram, samples, store))
 
@@ -120,10 +122,10 @@ def fill_diagonal(gram: Gram, samples: Indices, store: Floats) -> Floats:
 
 
 @functools.cache
-def diagonal_tiles(lanes: int, size: int) -> tuple[Indices, np.int32]:
+def diagonal_tiles(count: int, size: int) -> tuple[Indices, np.int32]:
     """Return the corners of the upper tiles that cover the blocks, padded, and their number."""
     is_needed = np.zeros((SIDE // TILE,) * 2, bool)
-    for first in range(0, lanes * size, size):
+    for first in range(0, count * size, size):
         part = slice(first // TILE, -(-(first + size) // TILE))
         is_needed[part, part] = True
     corners = TILE * np.argwhere(np.triu(is_needed))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, padded
-from jaxsmo.gram.dense import DenseRows
+from jaxsmo.engines.rows import DenseRows
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.runtime.backend import Backend
 

@@ -38,7 +38,7 @@ def can_supply(source: Source, budget: int) -> bool:
     """Whether a device can compute the kernel's values by itself, or hold them all in `budget`."""
     if source.kernel is precomputed:
         return source.backend.has_float64 and 8 * source.capacity**2 <= budget
-    if not (source.is_local and source.is_tiled and source.is_swappable):
+    if not (source.is_local and source.is_tiled and source.has_tile_formula):
         return False
     return source.backend.has_float64 or source.first_dtype is np.float32
 

@@ -6,10 +6,10 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo.core.loops import Window
 from jaxsmo.engines.cpu.cache import CachedGram
-from jaxsmo.engines.cpu.store import Gathered
+from jaxsmo.engines.cpu.store import CachedRows
 from jaxsmo.engines.source import Source
 from jaxsmo.gram.base import MatVec
-from jaxsmo.gram.external import HostGram
+from jaxsmo.gram.external import ExternalGram
 from jaxsmo.kernels import RBF
 from jaxsmo.runtime.backend import Backend
 
@@ -21,7 +21,7 @@ K = rbf_kernel(X, gamma=0.5)
 def test_any_run_of_requests_gives_the_true_products(seed, columns):
     r = np.random.default_rng(seed)
     held = np.sort(r.choice(len(X), 2100, replace=False))
-    source = HostGram(lambda rows, others: K[np.ix_(rows, others)], Backend.named("cpu"))
+    source = ExternalGram(lambda rows, others: K[np.ix_(rows, others)], Backend.named("cpu"))
     cache = CachedGram(source, held, columns * 4096 * 8)
     for _ in range(6):
         rows, others = r.choice(held, r.choice([3, 2000])), r.choice(held[:150], 30, replace=False)
@@ -43,7 +43,7 @@ def test_the_whole_matrix_is_filled_from_one_triangle():
 def test_values_past_two_to_the_31_are_indexed_correctly():
     """The store is 8.6 GB of address space, of which only the last columns are touched."""
 
-    class Numbered(HostGram):
+    class Numbered(ExternalGram):
         dtype = np.float32
 
     rows = np.arange(47_000)
@@ -55,8 +55,8 @@ def test_values_past_two_to_the_31_are_indexed_correctly():
     chosen = rows[-64:]
     cache.fetch(chosen)
     assert cache._slot[chosen].min() * 47_104 > 2**31
-    reader = cache.square(chosen[None], 0).reader
-    values = cache.backend.run(Gathered.values, reader, np.int32(5), Window())
+    reader = cache.square(chosen[None], is_complete=False).reader
+    values = cache.backend.run(CachedRows.values, reader, np.int32(5), Window())
     assert_allclose(values[:64], source.tile(chosen, chosen)[:, 5])
     assert_allclose(
         cache.times(MatVec(rows, chosen, np.ones(64))), source.tile(rows, chosen).sum(1)

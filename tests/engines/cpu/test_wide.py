@@ -6,8 +6,9 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from jaxsmo import SVC, kernels
+from jaxsmo.engines.cpu import wide
 from jaxsmo.engines.source import Source
-from jaxsmo.gram import wide
+from jaxsmo.gram import external
 from jaxsmo.gram.base import MatVec
 from jaxsmo.runtime.backend import Backend
 
@@ -24,7 +25,7 @@ TABLES = {
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("kernel", [kernels.RBF(1 / WIDTH), kernels.Linear()])
 def test_strips_add_up_to_the_values_and_products(name, dtype, kernel, monkeypatch):
-    monkeypatch.setattr(wide, "_HEIGHT", 10)
+    monkeypatch.setattr(external, "TILE", 10)
     monkeypatch.setattr(wide, "_STRIP_VALUES", 70_000)
     X = sparse.csr_array(TABLES[name]).toarray()
     is_linear = isinstance(kernel, kernels.Linear)

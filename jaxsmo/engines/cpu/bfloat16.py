@@ -14,8 +14,6 @@ from jaxsmo._util.arrays import AnyArray, Floats
 from jaxsmo.kernels import Kernel
 
 CODE = jnp.bfloat16
-# The cost of a multiply-add, as a share of float32's.
-SPEED_UP = 0.55
 # Steps and codes stay within this factor of one, so that no square overflows or underflows.
 _RANGE = 1e6
 

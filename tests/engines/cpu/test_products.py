@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.metrics.pairwise import rbf_kernel
 
+from jaxsmo.engines import tiled
 from jaxsmo.engines.source import Source
-from jaxsmo.gram import tiled
 from jaxsmo.gram.base import MatVec
 from jaxsmo.kernels import RBF
 from jaxsmo.runtime.backend import Backend
@@ -37,7 +37,8 @@ def test_any_request_gives_the_true_values(name, seed, height, width, outputs):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("outputs", [(), (3,)])
 def test_products_do_not_depend_on_the_number_of_threads(monkeypatch, name, dtype, outputs):
-    monkeypatch.setattr(tiled, "CALL_COST", 1.0)  # every request is worth splitting
+    # Every request is then worth splitting.
+    monkeypatch.setattr(tiled, "CPU_COSTS", tiled.CPU_COSTS._replace(call=1.0))
     gram = Source(RBF(0.2), TABLES[name], Backend.named("cpu")).gram(dtype)
     weights = np.random.default_rng(0).normal(size=(641, *outputs))
     for height in (100, 300, 1300, 4300):

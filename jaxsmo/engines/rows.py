@@ -14,18 +14,18 @@ from jaxsmo._util.arrays import (
     is_sparse,
     rounded_up,
     row_squares,
+    slices,
 )
-from jaxsmo.gram import bfloat16
-from jaxsmo.gram.base import COLUMN_COST, VALUE_COST
+from jaxsmo.engines.cpu import bfloat16
+from jaxsmo.engines.tuning import CPU_COSTS, CPU_TILES
+from jaxsmo.gram.external import weighed
 from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.runtime.backend import Backend
 
-# Values converted at a time, so that the float64 intermediate stays in the processor's cache.
+# So many values are converted at a time, so that their float64 form stays in the cache.
 _CHUNK_VALUES = 1 << 16
-# From this width, coded rows gain more than they cost to make; so many rows suggest their step.
-_WORTH_CODING, _STEP_ROWS = 64, 16
-# Above this width a tile is dear enough for finer sizes to pay for their extra calls.
-_WIDE = 512
+# The step of bfloat16 rows is guessed from so many of them.
+_STEP_ROWS = 16
 # A tile's operand holds at most this many values, however wide the data.
 _OPERAND_VALUES = 1 << 23
 # Past this width, that leaves a tile too few rows for an efficient matrix product.
@@ -41,7 +41,8 @@ def standard_width(width: int) -> int:
 class DenseRows:
     """Rows less a centre, in a working dtype. The subtraction comes first, in float64.
 
-    Columns of zeros bring them to `width`.
+    Columns of zeros bring them to `width`. An *operand* is some of the rows, padded to one of the
+    sizes in `row_tiles` or `column_tiles` so that few programs are compiled.
     """
 
     def __init__(
@@ -56,12 +57,12 @@ class DenseRows:
         self.count, self.width = X.shape[0], width
         self._table: AnyArray = None
         self._step: np.float32 | None = None  # if the table holds codes
-        largest = 2048 if self.width > _WIDE else 4096
+        largest = 4096
         while largest > 256 and largest * self.width > _OPERAND_VALUES:
             largest //= 2
         self.row_tiles: tuple[int, ...] = (largest // 4, largest)
         self.column_tiles: tuple[int, ...] = (largest // 32, largest // 8)
-        # Column tiles prepared together and summed on the device. It bounds memory and rounding.
+        # So many column tiles are summed on the device at a time, to bound memory and rounding.
         self.panel = 8
         self.is_very_wide = (
             backend.is_cpu and width > _VERY_WIDE and not isinstance(X, RemoteMatrix)
@@ -74,15 +75,13 @@ class DenseRows:
     @property
     def cost(self) -> float:
         """Nanoseconds to produce one value."""
-        columns = self.width * (1 if self._step is None else bfloat16.SPEED_UP)
-        return (VALUE_COST + COLUMN_COST * columns) * np.dtype(self.dtype).itemsize / 4
+        column = CPU_COSTS.column if self._step is None else CPU_COSTS.bfloat16_column
+        return (CPU_COSTS.value + column * self.width) * np.dtype(self.dtype).itemsize / 4
 
     def _chunks(self, index: Indices | None) -> Iterator[tuple[slice, Floats]]:
         """Yield the float64 rows `index`, or all, less the centre and a few at a time."""
         count = self.count if index is None else len(index)
-        step = max(_CHUNK_VALUES // self.width, 1)
-        for start in range(0, count, step):
-            part = slice(start, min(start + step, count))
+        for part in slices(count, max(_CHUNK_VALUES // self.width, 1)):
             rows = self.X[part if index is None else index[part]]
             rows = rows.toarray() if is_sparse(rows) else rows
             yield part, rows if self.centre is None else rows - self.centre
@@ -102,7 +101,7 @@ class DenseRows:
 
     def _keep_codes(self) -> Floats | None:
         is_plain = self.backend.is_cpu and self.dtype is np.float32
-        if not (is_plain and self.width >= _WORTH_CODING and self.count):
+        if not (is_plain and self.width >= CPU_TILES.bfloat16_from and self.count):
             return None
         _, sample = next(self._chunks(np.arange(0, self.count, -(-self.count // _STEP_ROWS))))
         if (step := bfloat16.guess_step(sample)) is None:
@@ -118,12 +117,9 @@ class DenseRows:
     def take(self, index: Indices, size: int, used: int | None = None) -> AnyArray:
         """Return the rows `index` as a (size, d) operand. Padding is finite, up to row `used`."""
         count = len(index)
-        is_run = count == size and index[-1] - index[0] == size - 1 and (np.diff(index) == 1).all()
         if self._table is None:
             out = aligned((size, self.width), self.dtype)
             self._convert(index, out)
-        elif is_run:
-            out = self._table[index[0] : index[0] + size]
         else:
             out = aligned((size, self.width), self._table.dtype)
             np.take(self._table, index, axis=0, out=out[:count], mode="clip")
@@ -151,12 +147,8 @@ class DenseRows:
     def combine(self, index: Indices, weights: Floats, size: int) -> AnyArray:
         """Return the p weighted sums of some rows, for (c, p) weights, as a column operand."""
         sums = np.zeros((size, self.width))
-        step = self.row_tiles[-1]
-        for start in range(0, len(index), step):
-            part = index[start : start + step]
-            rows = np.asarray(bfloat16.decoded(self.take(part, bucket(len(part), 64))))[: len(part)]
-            # For one vector `einsum` spares waking BLAS's threads, which would compete with XLA's.
-            sums[: weights.shape[1]] += np.einsum(
-                "cp,cd->pd", weights[start : start + step], rows, optimize=weights.shape[1] > 1
-            )
+        for part in slices(len(index), self.row_tiles[-1]):
+            count = part.stop - part.start
+            rows = np.asarray(bfloat16.decoded(self.take(index[part], bucket(count, 64))))
+            sums[: weights.shape[1]] += weighed(rows[:count].T, weights[part]).T
         return sums.astype(self.dtype)

@@ -3,19 +3,17 @@
 Whole rows would have to be padded and copied for a tile, at many times the size of a short table.
 """
 
-import itertools
-from collections.abc import Iterator
-
 import numpy as np
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices, row_squares
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, row_squares, slices
+from jaxsmo.engines.rows import DenseRows
+from jaxsmo.engines.tiled import TiledGram
+from jaxsmo.gram import external
 from jaxsmo.gram.base import Gram, MatVec
-from jaxsmo.gram.dense import DenseRows
-from jaxsmo.gram.tiled import TiledGram, tiles
-from jaxsmo.kernels import Kernel, Linear, is_built_in
+from jaxsmo.kernels import Kernel, is_built_in
 
-# The most rows on each side of a product, and the most values in a strip of them.
-_HEIGHT, _STRIP_VALUES = 1024, 1 << 21
+# A strip of a tile's rows holds at most this many values.
+_STRIP_VALUES = 1 << 21
 
 
 class WideGram(TiledGram):
@@ -30,9 +28,8 @@ class WideGram(TiledGram):
         is_wide = isinstance(rows, DenseRows) and rows.is_very_wide
         return is_wide and is_built_in(kernel) and kernel.uses_dots()
 
-    def _strips(self, height: int) -> Iterator[slice]:
-        width = _STRIP_VALUES // min(max(height, 1), _HEIGHT)
-        return (part for part, _ in tiles(self.left.X.shape[1], (width,)))
+    def _strips(self, height: int) -> list[slice]:
+        return slices(self.left.X.shape[1], _STRIP_VALUES // min(max(height, 1), external.TILE))
 
     def _values(self, rows: Indices, columns: Indices) -> Floats:
         """Return the (r, c) values of one tile."""
@@ -50,23 +47,18 @@ class WideGram(TiledGram):
 
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         out = np.empty((len(columns), len(rows)), self.dtype) if out is None else out
-        for items, _ in tiles(len(columns), (_HEIGHT,)):
-            for part, _ in tiles(len(rows), (_HEIGHT,)):
-                out[items, part] = self._values(rows[part], columns[items]).T
-        return out
+        return external.tiled_columns(self._values, columns, rows, out)
 
     def blocks(self, samples: Indices) -> AnyArray:
         return Gram.blocks(self, samples)
 
-    def times(self, product: MatVec) -> Floats:
+    def _times_by_values(self, product: MatVec) -> Floats:
+        return external.tiled_times(self._values, product)
+
+    def _times_by_w(self, product: MatVec) -> Floats:
         rows, columns, weights = product
-        out = np.zeros((len(rows), *weights.shape[1:]))
-        down, across = ([part for part, _ in tiles(len(x), (_HEIGHT,))] for x in (rows, columns))
-        if not isinstance(self.kernel, Linear):
-            for items, part in itertools.product(across, down):
-                out[part] += self._values(rows[part], columns[items]) @ weights[items]
-            return out
-        weights = weights.astype(self.dtype)
+        out, weights = np.zeros((len(rows), *weights.shape[1:])), weights.astype(self.dtype)
+        down, across = (slices(len(index), external.TILE) for index in (rows, columns))
         for strip in self._strips(max(len(rows), len(columns))) if across else ():
             w = sum(self.right.strip(columns[items], strip).T @ weights[items] for items in across)
             for part in down:

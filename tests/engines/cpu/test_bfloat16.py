@@ -5,8 +5,9 @@ from sklearn import svm
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo import SVC
+from jaxsmo.engines.cpu.bfloat16 import Coded
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.bfloat16 import Coded
+from jaxsmo.engines.tuning import CPU_COSTS
 from jaxsmo.kernels import RBF
 from jaxsmo.runtime.backend import Backend
 from tests.truth import true_gap
@@ -44,7 +45,7 @@ def test_only_exact_rows_are_coded_and_values_keep_float32_accuracy(rows, is_cod
 
 @pytest.mark.parametrize("kernel", ["rbf", "poly", "linear"])
 def test_a_fit_on_coded_rows_is_optimal_and_predicts_any_rows(kernel, monkeypatch):
-    monkeypatch.setattr("jaxsmo.models.expansion._WORTH_FLOAT32", 0)
+    monkeypatch.setattr("jaxsmo.models.expansion.CPU_COSTS", CPU_COSTS._replace(worth_float32=0))
     params = {"kernel": kernel, "gamma": 0.05, "tol": 1e-6}
     model, reference = SVC(**params).fit(PIXELS, y), svm.SVC(**params).fit(PIXELS, y)
     assert model.converged_ and true_gap(model, PIXELS, y) <= 1e-6
