@@ -6,16 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jaxsmo._util.threads import Pool
 from jaxsmo.pure.arguments import is_traced
 from jaxsmo.runtime.backend import Backend
-
-# A CPU takes a chunk's items one by one: this many spread the cost of a call, and stop promptly.
-_CPU_CHUNK = 64
-# An accelerator takes them side by side. This many kernel matrices of 1,000 rows are 4 GB.
-_ACCELERATOR_CHUNK = 1024
 
 
 def chunked(function: Callable[..., Any], chunk_size: int | None = None) -> Callable[..., Any]:
@@ -32,16 +26,11 @@ def chunked(function: Callable[..., Any], chunk_size: int | None = None) -> Call
         raise ValueError(f"chunk_size must be a positive integer or None; got {chunk_size!r}.")
     programs: dict[Backend, Any] = {}
 
-    def in_turn(*chunk: Any) -> Any:
-        # Unlike a lane of `vmap`, no item waits for a slower one.
-        return lax.map(lambda item: function(*item), chunk)
-
     def mapped(*batches: Any) -> Any:
         count, backend = _count(batches), Backend.named()
-        size = min(chunk_size or (_CPU_CHUNK if backend.is_cpu else _ACCELERATOR_CHUNK), count)
+        size = min(chunk_size or backend.chunk_items, count)
         if backend not in programs:
-            whole = in_turn if backend.is_cpu else jax.vmap(function)
-            programs[backend] = jax.jit(whole, compiler_options=backend.compiler_options)
+            programs[backend] = backend.mapped(function)
 
         def take(start: int) -> Any:
             # The last chunk overlaps the one before, so that all have one shape.

@@ -29,6 +29,9 @@ SPLIT, COPIED = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-
 _HOST_CACHE_SHARES, _ACCELERATOR_CACHE_SHARES = (0.25, 1.0), (1 / 3, 0.5)
 # More threads than this would only wait for the interpreter lock.
 _MOST_THREADS = 8
+# A CPU takes a chunk's items in turn: this many spread the cost of a call, and stop promptly. An
+# accelerator takes them side by side, and this many kernel matrices of 1,000 rows are 4 GB.
+_HOST_CHUNK, _ACCELERATOR_CHUNK = 64, 1024
 
 
 def require_xla(work: str = "A fit") -> None:
@@ -140,9 +143,20 @@ class Backend:
         return NamedSharding(Mesh(np.array(self.devices), (AXIS,)), SPLIT if is_split else COPIED)
 
     @property
-    def compiler_options(self) -> dict[str, Any] | None:
-        """Options for an outermost `jax.jit` of the solver's loops on this device."""
-        return cpu_options() if self.is_cpu else None
+    def chunk_items(self) -> int:
+        """How many small fits a call of a `mapped` function should be given."""
+        return _HOST_CHUNK if self.is_cpu else _ACCELERATOR_CHUNK
+
+    def mapped(self, function: Callable[..., Any]) -> Any:
+        """Like `jax.jit(jax.vmap(function))`, in the way that is fastest on this device."""
+        if not self.is_cpu:
+            return jax.jit(jax.vmap(function))
+
+        def in_turn(*batches: Any) -> Any:
+            # Under `vmap` every item would wait for the slowest.
+            return jax.lax.map(lambda item: function(*item), batches)
+
+        return jax.jit(in_turn, compiler_options=cpu_options())
 
     @property
     def precise(self) -> "Backend":

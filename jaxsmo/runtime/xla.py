@@ -1,9 +1,15 @@
-"""How XLA is asked to compile our programs on a CPU."""
+"""Every flag and tag by which we ask XLA to compile our programs for a CPU.
 
+They are internal to XLA and may go in any release. Each is therefore tried by itself, and one that
+XLA refuses is left out. `tests/runtime/test_xla.py` fails when one no longer has its effect.
+"""
+
+import contextvars
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,34 +20,54 @@ from jaxsmo.kernels.termwise import SUMS_ARE_FUSED
 
 T = TypeVar("T")
 
-# Left alone, XLA splits each reduction into a tree of small loops and hands elementwise work to
-# a library. Plain fused loops make a pair step four times as fast. They apply to our programs only.
-_DISABLED = "xla_disable_hlo_passes"
-_CPU_OPTIONS: dict[str, Any] = {
-    _DISABLED: "tree_reduction_rewriter",
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_parallel_codegen_split_count": 1,  # small programs compile sooner in one piece
-}
-# The pass that spreads each loop over the cores. On short loops they spend more than they save.
-_SPREADING = "cpu-parallel-task-assigner"
+
+class Flag(NamedTuple):
+    """One compiler option. It applies to our programs only, never to the whole process."""
+
+    name: str
+    value: Any
+
+
+# Left alone, XLA splits each reduction into a tree of small loops. A plain loop makes a pair update
+# four times as fast.
+PLAIN_REDUCTIONS = Flag("xla_disable_hlo_passes", "tree_reduction_rewriter")
+# Left alone, XLA hands sums and elementwise work to a library, whose calls cannot be fused. This
+# leaves the library only the matrix products.
+FUSED_SUMS = Flag("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
+# The default is 256 bits, even on a processor that has AVX-512.
+WIDE_VECTORS = Flag("xla_cpu_prefer_vector_width", 512)
+# Spreading a short loop over the cores costs more than it saves. Only some programs ask for this.
+ONE_CORE = Flag("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
+# These tags on a call have XLA compile it as one routine: see `as_one_kernel`.
+ONE_KERNEL_TAGS = {"xla_cpu_small_call": True, "inlineable": False}
+
+# Whether the program that is being traced may hold such a routine.
+_MAY_TAG = contextvars.ContextVar("may_tag", default=False)
 
 
 @functools.cache
-def cpu_options() -> dict[str, Any]:
-    """Return those of the tuning options that this version of XLA knows."""
-    options = dict(_CPU_OPTIONS)
-    while True:
-        try:
-            with jax.default_device(jax.local_devices(backend="cpu")[0]):
-                jax.jit(lambda: (), compiler_options=options).lower().compile()
-        except jax.errors.JaxRuntimeError as error:
-            unknown = [name for name in options if name in str(error)]
-            if not unknown:
-                return {}
-            del options[unknown[0]]
-        else:
-            return options
+def is_accepted(flag: Flag) -> bool:
+    """Whether this version of XLA takes the flag. If it does not, warn once."""
+    try:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            jax.jit(lambda: (), compiler_options={flag.name: flag.value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        warnings.warn(
+            f"JAX {jax.__version__} does not take the option {flag.name}, so fits on a CPU will "
+            "be slower. Their results stay right.",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+def cpu_options(*, one_core: bool = False) -> dict[str, Any]:
+    """Return the `compiler_options` for an outermost `jax.jit` on a CPU."""
+    options: dict[str, Any] = {}
+    flags = [PLAIN_REDUCTIONS, FUSED_SUMS, WIDE_VECTORS] + [ONE_CORE] * one_core
+    for name, value in filter(is_accepted, flags):
+        options[name] = f"{options[name]},{value}" if name in options else value
+    return options
 
 
 def _holds_kernel(argument: Any) -> bool:
@@ -72,41 +98,44 @@ def _reading_kernels(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
-    """Have a CPU compile `function`, loops and all, as one routine, within a `Backend`'s program.
+    """Have a CPU compile `function`, loops and all, as one routine, within a `jitted` program.
 
-    XLA does that by itself only for loops over a few bytes, and otherwise dispatches each operation
-    from a list. Such a routine can hold no sort, scatter or library call, so no matrix product.
+    XLA does that by itself only for small loops, and otherwise dispatches each operation from a
+    list. The function must use every argument. It can hold no sort, scatter or library call, so no
+    matrix product, and no operation so large that XLA spreads it over the cores.
     """
 
     @functools.wraps(function)
-    def marked(*arguments: Any) -> T:
-        if cpu_options() != _CPU_OPTIONS:  # any operation might then become a library call
+    def tagged(*arguments: Any) -> T:
+        if not _MAY_TAG.get():
             return function(*arguments)
         (first, *rest), tree = jax.tree.flatten(jax.jit(_reading_kernels(function))(*arguments))
-        first = set_xla_metadata(first, xla_cpu_small_call=True, inlineable=False)  # type: ignore[no-untyped-call]
+        first = set_xla_metadata(first, **ONE_KERNEL_TAGS)  # type: ignore[no-untyped-call]
         result: T = jax.tree.unflatten(tree, [first, *rest])
         return result
 
-    return marked
+    return tagged
 
 
 def jitted(
     function: Callable[..., T], is_cpu: bool, one_core: bool, **static: Any
 ) -> Callable[..., T]:
-    """Return `function` under a new `jax.jit`, with its `static` keywords bound."""
+    """Return `function` under a new `jax.jit` with our options, and its `static` keywords bound."""
+    # This is the one flag that anything else depends on. Without it any operation might become a
+    # library call, which aborts the process if it is inside a tagged routine.
+    are_sums_fused = not is_cpu or is_accepted(FUSED_SUMS)
 
     @functools.wraps(function)
     def bound(*arguments: Any) -> T:
-        token = SUMS_ARE_FUSED.set(True)
+        sums, tags = SUMS_ARE_FUSED.set(are_sums_fused), _MAY_TAG.set(is_cpu and are_sums_fused)
         try:
             return function(*arguments, **static)
         finally:
-            SUMS_ARE_FUSED.reset(token)
+            SUMS_ARE_FUSED.reset(sums)
+            _MAY_TAG.reset(tags)
 
-    options = cpu_options() if is_cpu else None
-    if one_core and options and _DISABLED in options:
-        options = options | {_DISABLED: f"{options[_DISABLED]},{_SPREADING}"}
+    options = cpu_options(one_core=one_core) if is_cpu else None
     if "spare" in inspect.signature(function).parameters:  # see `Backend.spare`
-        # Not `keep_unused`: JAX 0.12 then holds on to the program after its function has gone.
+        # With `keep_unused` instead, JAX 0.12 would hold the program after its function has gone.
         return jax.jit(bound, compiler_options=options, donate_argnums=0)
     return jax.jit(bound, compiler_options=options)
