@@ -26,7 +26,7 @@ Panel = list[tuple[slice, int, Any]]
 # The width of the tile for a handful of columns: a few predictions, or the linear kernel's w.
 FEW = 8
 # The height of the tile for a handful of rows, such as those that the final check probes.
-_FEW_ROWS = 128
+FEW_ROWS = 128
 # A thread is given at least the work of this many calls.
 _WORTH_A_THREAD = 2
 
@@ -125,8 +125,8 @@ class TiledGram(Gram):
 
     def _row_tiles(self, rows: Indices) -> Iterator[tuple[slice, Any]]:
         """Yield which of `rows` each tile holds, and its operand."""
-        is_few, sizes = len(rows) <= _FEW_ROWS, self.left.row_tiles
-        for part, size in _tiles(len(rows), (min(_FEW_ROWS, sizes[-1]),) if is_few else sizes):
+        is_few, sizes = len(rows) <= FEW_ROWS, self.left.row_tiles
+        for part, size in _tiles(len(rows), (min(FEW_ROWS, sizes[-1]),) if is_few else sizes):
             yield part, self.left.take(rows[part], size)
 
     def _fill(self, out: Floats, panels: Iterable[Panel], rows: Indices) -> Floats:

@@ -101,6 +101,7 @@ class Tiles(NamedTuple):
     threaded: int  # data columns up to which each core does best on rows of its own
     threaded_shape: tuple[int, int]  # of such a core's tile, which stays in its second-level cache
     spread_shape: tuple[int, int]  # of the smallest tile that XLA spreads over the cores
+    low_rows: int  # rows up to which a tile of 128, on one core, loses less than that one pads
     block: int  # the side of the smallest square on which a matrix product nears its full rate
     sparse: int  # sparse rows that are made dense at a time, and stay in the second-level cache
     strip: tuple[int, int]  # the shape of the pieces in which a stored matrix is mirrored
@@ -128,10 +129,11 @@ CPU_COSTS = Costs(
 )
 CPU_TILES = Tiles(
     narrow=48,  # letter, satimage
-    bfloat16_from=64,  # a9a
+    bfloat16_from=64,  # a9a, which takes 1.3 times as long without
     threaded=256,  # a9a, w8a
     threaded_shape=(256, 128),  # ijcnn1, cod-rna
     spread_shape=(1024, 128),  # w8a, fashion
+    low_rows=640,  # mnist, which takes 1.29 times as long without
     block=256,  # a9a
     sparse=128,  # reuters
     strip=(512, 128),  # mnist

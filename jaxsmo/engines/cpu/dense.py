@@ -20,7 +20,7 @@ from jaxsmo.engines.cpu.store import (
     fill_tiles,
 )
 from jaxsmo.engines.rows import DenseRows
-from jaxsmo.engines.tiled import TiledGram, add_tile, operand_height, padded_weights
+from jaxsmo.engines.tiled import FEW_ROWS, TiledGram, add_tile, operand_height, padded_weights
 from jaxsmo.engines.tuning import CPU_TILES
 from jaxsmo.gram.base import MatVec
 from jaxsmo.kernels import Kernel, is_built_in
@@ -91,6 +91,8 @@ class DenseGram(TiledGram, SquareGram):
     def _partial_sums(self, product: MatVec) -> Iterator[tuple[slice, Array]]:
         (rows, columns, weights), left, right = product, self.left, self.right
         height, width = CPU_TILES.threaded_shape if self.is_threaded else CPU_TILES.spread_shape
+        if not self.is_threaded and len(rows) <= CPU_TILES.low_rows:
+            height = FEW_ROWS
         most_rows = most_columns = left.row_tiles[-1]
         if len(columns) == 1:
             width = most_columns = 1

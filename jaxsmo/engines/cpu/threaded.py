@@ -9,6 +9,7 @@ from jaxsmo._util.arrays import Floats, Indices, slices
 from jaxsmo._util.threads import side_by_side
 from jaxsmo.engines.tiled import TiledGram
 from jaxsmo.gram.base import MatVec
+from jaxsmo.gram.external import weighed
 
 T = TypeVar("T")
 
@@ -33,6 +34,9 @@ class SparseGram(TiledGram):
 
     def _times_by_values(self, product: MatVec) -> Floats:
         rows, columns, weights = product
+        if self.left is self.right and len(rows) <= min(len(columns), self.right.column_tiles[-1]):
+            # The matrix is symmetric, and making the shorter side dense costs less.
+            return weighed(self.columns(rows, columns).astype(float), weights)
 
         def work(part: slice) -> Floats:
             return TiledGram._times_by_values(self, MatVec(rows, columns[part], weights[part]))
