@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from experiments.gpu_model.pretence import named_on_cpu
 from jaxsmo.gram import remote
 from jaxsmo.runtime.backend import Backend
 
@@ -11,12 +12,7 @@ def pretend(monkeypatch, platform):
     """Make `platform` JAX's default, and the holder of every JAX array. A real GPU is used."""
     if platform == jax.default_backend():
         return
-    named = Backend.named
-
-    def pretending(wanted=None, count=1, holder=None):
-        return Backend(named("cpu", count).devices, wanted or platform)
-
-    monkeypatch.setattr(Backend, "named", pretending)
+    monkeypatch.setattr(Backend, "named", named_on_cpu(platform))
     monkeypatch.setattr(remote, "_HOST_PLATFORM", None)
 
 

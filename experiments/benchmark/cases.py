@@ -200,7 +200,7 @@ def _functions() -> Iterator[Case]:
     for name, case in large.items():
         alone = Case(f"jit-{name}", case.data, case.params, task="jit")
         yield alone
-        for kind, options in (("vmap", {"lanes": 4}), ("grad", {"has_gradient": True})):
+        for kind, options in (("vmap", {"values_of_C": 4}), ("grad", {"has_gradient": True})):
             yield replace(
                 alone, name=f"{kind}-{name}", options=options, peers=(), baseline=alone.name
             )

@@ -120,9 +120,9 @@ class Transformed(Function):
             return jax.nn.softplus(-labels[: len(rows)] * end.decision_function(rows)).mean(), end
 
         def program(settings: Any, X: Any, signs: Any, *held: Any) -> Any:
-            if lanes := self.case.options.get("lanes"):
+            if count := self.case.options.get("values_of_C"):
                 # These are about equally hard, and the first is the case's own.
-                Cs = settings[0] * (1 + np.arange(lanes) / 100)
+                Cs = settings[0] * (1 + np.arange(count) / 100)
                 ends = jax.vmap(lambda C: fit((C, settings[1]), X, signs))(Cs)
                 return ends.coefficients[0], ends.intercept[0], ends.intercept
             if self.case.options.get("has_gradient"):

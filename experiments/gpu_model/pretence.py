@@ -15,13 +15,20 @@ Runner = Callable[[Backend, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 run_here = Backend.run
 
 
+def named_on_cpu(default: str) -> Callable[..., Backend]:
+    """Return a `Backend.named` that finds the CPU's devices for any platform, or the `default`."""
+    named = Backend.named
+
+    def find(platform: str | None = None, count: int = 1, holder: Any = None) -> Backend:
+        return Backend(named("cpu", count).devices, platform or default)
+
+    return find
+
+
 @contextmanager
 def pretending(runner: Runner, *, has_kernel: bool = True) -> Iterator[None]:
     """Answer `device="gpu"` with the CPU's devices, and hand the programs for them to `runner`."""
-    named, memory = Backend.named, Backend.memory
-
-    def find(platform: str | None = None, count: int = 1, holder: Any = None) -> Backend:
-        return Backend(named("cpu", count).devices, platform or "cpu")
+    find, memory = named_on_cpu("cpu"), Backend.memory
 
     def run(
         backend: Backend, function: Any, *arguments: Any, one_core: bool = False, **static: Any

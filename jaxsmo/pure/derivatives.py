@@ -63,13 +63,13 @@ def are_taken(tree: Any) -> Array:
     return _flag(tree) > 0
 
 
-def _lane_by_lane(routine: Callable[..., Any], *arrays: Array) -> Any:
+def _one_at_a_time(routine: Callable[..., Any], *arrays: Array) -> Any:
     """Call a LAPACK routine so that, on a CPU, `vmap` never hands it a batch.
 
     A batched call waits for XLA's thread pool from inside it: a few at once hang for good.
     """
     # The lambda hides the routine's default arguments, which would be traced.
-    in_turn = sequential_vmap(lambda *lane: routine(*lane))  # type: ignore[no-untyped-call]
+    in_turn = sequential_vmap(lambda *operands: routine(*operands))  # type: ignore[no-untyped-call]
     return lax.platform_dependent(*arrays, cpu=in_turn, default=routine)
 
 
@@ -94,17 +94,17 @@ def _solve_directly(square: Operator, free: Array, size: int, right: Array) -> A
     matrix = project(project(K / jnp.where(largest > 0, largest, 1) - identity).T) + identity
 
     def by_eigenvalues(vector: Array) -> Array:
-        values, basis = _lane_by_lane(jnp.linalg.eigh, matrix)
+        values, basis = _one_at_a_time(jnp.linalg.eigh, matrix)
         noise = _NULL * epsilon * (jnp.abs(values).max() + jnp.sqrt(count.astype(K.dtype)))
         return jnp.dot(basis, jnp.where(jnp.abs(values) > noise, (vector @ basis) / values, 0))
 
     # Cholesky is ten times as fast, but cannot serve a singular or indefinite matrix.
-    factor, vector = _lane_by_lane(jnp.linalg.cholesky, matrix), _project(free, right[index])
+    factor, vector = _one_at_a_time(jnp.linalg.cholesky, matrix), _project(free, right[index])
     is_regular = jnp.diagonal(factor).min() ** 2 > epsilon**0.5
     vector = when(
         ~is_regular,
         by_eigenvalues,
-        jnp.where(is_regular, _lane_by_lane(_cholesky_solve, factor, vector), vector),
+        jnp.where(is_regular, _one_at_a_time(_cholesky_solve, factor, vector), vector),
     )
     vector = _project(free, vector) / jnp.where(largest > 0, largest, 1)
     return jnp.zeros_like(right).at[index].add(vector)

@@ -21,11 +21,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo.pure import arguments as requirements
-from jaxsmo.pure import starts
 from jaxsmo.pure.arguments import Arguments
 from jaxsmo.pure.fitted import Fit
 from jaxsmo.pure.program import Model, Posed, run
 from jaxsmo.qp import formulations
+from jaxsmo.qp.problem import make_feasible
 
 # As for the one-vs-rest estimator: a y with more classes is an ID column or a regression target.
 MOST_CLASSES = 10_000
@@ -72,7 +72,8 @@ def _own_dual(given: Arguments) -> Posed:
     problem = formulations.c_svc(target, 0 * target)._replace(
         lower=given["lower"], upper=given["upper"]
     )
-    return problem._replace(start=starts.feasible(problem, sums, problem.start)), sums
+    start = make_feasible(*lax.stop_gradient((problem, jnp.zeros_like(target), sums)))
+    return problem._replace(start=start), sums
 
 
 def fit_svc(

@@ -82,9 +82,9 @@ def _solver(target: Target) -> Callable[[Data, Work], Point]:
         has_axis = jax.tree.leaves(is_batched)
 
         def one(solve: Callable[..., Point], own: list[Array]) -> Point:
-            lane = iter(own)
+            remaining = iter(own)
             given = [
-                next(lane) if has else shared
+                next(remaining) if has else shared
                 for has, shared in zip(has_axis, arguments, strict=True)
             ]
             return solve(*jax.tree.unflatten(tree, given))
@@ -92,12 +92,12 @@ def _solver(target: Target) -> Callable[[Data, Work], Point]:
         batches = [argument for has, argument in zip(has_axis, arguments, strict=True) if has]
         with standard_settings():
             if not any(jax.tree.leaves(is_batched[0])):
-                # Lanes over the same rows and kernel join one batch, which shares its values.
+                # Problems over the same rows and kernel join one batch, which shares its values.
                 ends = into_one_batch(partial(solver, data), count, is_batched[1], work)
             elif target.tuning.lanes == 1:
                 ends = lax.map(partial(one, solver), batches)
             else:
-                # Every lane would store a matrix of its own.
+                # Every problem would store a matrix of its own.
                 frugal = target._replace(tuning=target.tuning._replace(stored_rows=0))
                 ends = jax.vmap(partial(one, partial(_solve, frugal)))(batches)
         return ends, jax.tree.map(lambda _: True, ends)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsmo._util.arrays import rounded_up
-from jaxsmo.engines.device.products import listed
+from jaxsmo.engines.device.products import in_tiles
 from jaxsmo.engines.device.values import Dense, evaluate, weighted
+from jaxsmo.gram.centres import allows_centring, evenly_spaced, median
 from jaxsmo.kernels import RBF, Kernel, Linear, parts
 from jaxsmo.pure.kernels import Precomputed, Quicker
 
@@ -23,8 +23,8 @@ _MOST_STRIPS = 16
 _VERY_NARROW, _NARROW = 5, 32
 # Past this magnitude, dot products leave the solver's steps too few digits.
 _CANCELLING = 10.0
-# Rows whose median is the centre. It need only be roughly central, and unmoved by a wild row.
-_CENTRE_ROWS = 15
+# The centre need only be roughly central, so a program sorts just about this many rows for it.
+_CENTRE_ROWS = 9
 
 
 @jax.custom_jvp
@@ -52,7 +52,7 @@ def formula(kernel: Kernel, rows: Array) -> Kernel:
 
 
 def _median(X: Array) -> Array:
-    return jnp.median(lax.stop_gradient(X[:: -(-len(X) // _CENTRE_ROWS)]), 0)
+    return jnp.asarray(median(lax.stop_gradient(evenly_spaced(X, _CENTRE_ROWS))))
 
 
 def quicker(kernel: Kernel, X: Array) -> tuple[Kernel, Array | None]:
@@ -108,19 +108,13 @@ def _values(kernel: Kernel, A: Array, B: Array, centre: Any) -> Array:
 
 @custom_vmap
 def _most(count: Array) -> Array:
-    """Return the largest count of any lane, because `vmap` runs both sides of a batched branch."""
+    """Return the largest count in a batch, because `vmap` runs both sides of a batched branch."""
     return count
 
 
 @_most.def_vmap
 def _(size: int, is_batched: list[bool], count: Array) -> tuple[Array, bool]:
     return _most(count.max(0) if is_batched[0] else count), False
-
-
-def _in_tiles(mask: Array, size: int) -> tuple[Array, Array]:
-    """Return the marked places as (tiles, size), padded past the end, and which hold any."""
-    places = listed(mask, rounded_up(mask.size, size)).reshape(-1, size)
-    return places, size * jnp.arange(len(places)) < _most(mask.sum())
 
 
 def times(
@@ -152,8 +146,11 @@ def times(
         return weighted(values(A, B), weights)
     width = min(_TILE_WIDTH, len(B), budget)
     height = min(max(budget // width, -(-len(A) // _MOST_STRIPS) * is_product), len(A))
-    rows, has_rows = _in_tiles(jnp.ones(len(A), bool) if is_wanted is None else is_wanted, height)
-    columns, has_columns = _in_tiles(is_used, width)
+    is_wanted = jnp.ones(len(A), bool) if is_wanted is None else is_wanted
+    (rows,), (strips_used,) = in_tiles(is_wanted[None], height)
+    (columns,), (tiles_used,) = in_tiles(is_used[None], width)
+    has_rows = jnp.arange(len(rows)) < _most(strips_used)
+    has_columns = jnp.arange(len(columns)) < _most(tiles_used)
     # Padding repeats a real row, on which every kernel is finite, with a weight of zero.
     terms = B.at[columns].get(mode="clip"), weights.at[columns].get(mode="fill", fill_value=0)
     zeros = jnp.zeros((height, *weights.shape[1:]), A.dtype)
@@ -179,11 +176,10 @@ def times(
 def find_centre(kernel: Kernel, X: Array, *, is_balanced: bool) -> Array:
     """Return a (d,) point to measure the rows from: a central one if the kernel gains, or zero.
 
-    The linear kernel does if the variables sum to zero; only the intercept then changes. Weights
-    play no part, so that folds under `vmap` share one kernel matrix.
+    Weights play no part, so that folds under `vmap` share one kernel matrix.
     """
     # A formula by differences gains nothing from a centre, and would inherit its rounding.
-    gains = kernel.shift_invariant() and _has_magnitude(formula(kernel, X), X.dtype)
-    if len(X) and (gains or (is_balanced and isinstance(kernel, Linear))):
+    is_allowed = len(X) and allows_centring(kernel, is_balanced=is_balanced)
+    if is_allowed and _has_magnitude(formula(kernel, X), X.dtype):
         return _median(X)
     return jnp.zeros(X.shape[1], X.dtype)

@@ -1,4 +1,4 @@
-"""The traced course of a pure fit: pose the problem, solve it, attach its derivatives."""
+"""A pure fit as one traced program: pose the problem, solve it, attach its derivatives."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,13 +12,13 @@ from jaxsmo.core.loops import each
 from jaxsmo.engines.device.target import Target, traced_target
 from jaxsmo.engines.tuning import CPU
 from jaxsmo.kernels import RBF, Kernel, Linear, is_built_in
-from jaxsmo.pure import derivatives, optimum, products, starts
+from jaxsmo.pure import derivatives, optimum, products
 from jaxsmo.pure.arguments import Arguments, Requirement, are_valid, is_traced, prepare
 from jaxsmo.pure.check import Data
 from jaxsmo.pure.compiled import compiled
 from jaxsmo.pure.fitted import Fit
 from jaxsmo.pure.kernels import Precomputed, without_closures
-from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import AIM, Solution, Status, conclude
 from jaxsmo.runtime.backend import require_xla
 
@@ -47,12 +47,22 @@ def _default_kernel(X: Array, weight: Array) -> Kernel:
     return RBF(1 / jnp.where(spread > 0, spread, 1))
 
 
+def _warm(problem: DualProblem, sums: Array, coefficients: Array) -> DualProblem:
+    """Start the problem near the (n,) coefficients of another fit over the same rows."""
+    beta = jnp.tile(coefficients, problem.target.size // coefficients.size)
+    # The coefficients of nu-SVC were divided by its margin, which the sums give back.
+    size = jnp.abs(beta).sum()
+    beta *= jnp.where(problem.margin.any() & (size > 0), jnp.abs(sums).sum() / size, 1)
+    beta = jnp.where(jnp.isfinite(beta), beta, 0)
+    return problem._replace(start=started_near(*lax.stop_gradient((problem, beta, sums))).start)
+
+
 def _pose_all(model: Model, arguments: Arguments) -> Posed:
     """Return a batch with one problem for each class, or with the only one."""
 
     def pose(changed: Arguments, start: Array | None) -> Posed:
         problem, sums = model.pose(arguments | changed)
-        return problem if start is None else starts.warm(problem, sums, start), sums
+        return problem if start is None else _warm(problem, sums, start), sums
 
     start = arguments["start"]
     if "classes" not in arguments:

@@ -5,7 +5,7 @@ Every function takes (n,) float arrays, NumPy or JAX, and returns the same kind.
 """
 
 from jaxsmo._util.arrays import AnyArray, namespace
-from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.problem import DualProblem, fill
 
 
 def _problem(target: AnyArray, bound: AnyArray, sample: AnyArray) -> DualProblem:
@@ -21,16 +21,6 @@ def _problem(target: AnyArray, bound: AnyArray, sample: AnyArray) -> DualProblem
         unit=xp.ones((), target.dtype),
         margin=xp.zeros(1, target.dtype),
     )
-
-
-def fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
-    """Spread `total` over the first variables, filling each to its capacity."""
-    xp = namespace(capacity)
-    after = xp.cumsum(capacity)
-    # A crumb left by rounding would look like a free variable and fix the intercept.
-    crumb = 4 * xp.finfo(capacity.dtype).eps * total
-    left = total - (after - capacity)
-    return xp.where(after <= total + crumb, capacity, xp.where(left > crumb, left, 0))
 
 
 def _in_two_groups(problem: DualProblem, is_first: AnyArray, total: AnyArray) -> DualProblem:

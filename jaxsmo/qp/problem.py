@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, namespace
 
 
 class DualProblem(NamedTuple):
@@ -62,29 +62,48 @@ def stack(problems: list[DualProblem], count: int, size: int, dtype: type) -> Du
     return batch
 
 
-def make_feasible(problem: DualProblem, beta: Floats) -> Floats:
-    """Return a feasible point near `beta`, changing as few variables as possible."""
-    beta = np.clip(beta, problem.lower, problem.upper)
-    for members in problem.groups:
-        missing = problem.start[members].sum() - beta[members].sum()
-        if abs(missing) <= np.finfo(float).eps * np.abs(beta[members]).sum():
-            continue
-        bound = problem.upper if missing > 0 else problem.lower
-        room = np.where(members, np.minimum(np.abs(bound - beta), abs(missing)), 0)
-        # Free variables first, then other support vectors: they are nearest the margin.
-        is_free = (beta > problem.lower) & (beta < problem.upper)
-        order = np.argsort(-(is_free.astype(int) + (beta != 0)), kind="stable")
-        taken = np.clip(abs(missing) - (np.cumsum(room[order]) - room[order]), 0, room[order])
-        moved = beta[order] + np.sign(missing) * taken
-        beta[order] = np.where(taken >= np.abs(bound - beta)[order], bound[order], moved)
+def fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
+    """Spread `total` over the first variables, filling each to its capacity."""
+    xp = namespace(capacity)
+    after = xp.cumsum(capacity)
+    # A crumb left by rounding would look like a free variable and fix the intercept.
+    crumb = 4 * xp.finfo(capacity.dtype).eps * total
+    left = total - (after - capacity)
+    return xp.where(after <= total + crumb, capacity, xp.where(left > crumb, left, 0))
+
+
+def make_feasible(problem: DualProblem, beta: AnyArray, sums: AnyArray = None) -> AnyArray:
+    """Return a feasible point near `beta`, changing few variables. It takes NumPy or JAX arrays.
+
+    The groups' (g,) `sums` are by default those of the problem's start.
+    """
+    xp = namespace(beta)
+    beta = xp.clip(beta, problem.lower, problem.upper)
+    for number, members in enumerate(problem.groups):
+        total = xp.where(members, problem.start, 0).sum() if sums is None else sums[number]
+        # Free variables move first, then other support vectors, as they are nearest the margin.
+        for turn in range(3):
+            own = xp.where(members, beta, 0)
+            missing = total - own.sum()
+            # Rounding alone is no reason to move a variable off its bound.
+            is_off = abs(missing) > 4 * np.finfo(beta.dtype).eps * abs(own).sum()
+            if xp is np and not is_off:
+                break
+            may_move = ((beta > problem.lower) & (beta < problem.upper), beta != 0, True)[turn]
+            bound = xp.where(missing > 0, problem.upper, problem.lower)
+            room = xp.where(members & may_move & is_off, abs(bound - beta), 0)
+            taken = fill(xp.minimum(room, abs(missing)), abs(missing))
+            beta = xp.where((taken > 0) & (taken >= room), bound, beta + xp.sign(missing) * taken)
     return beta
 
 
-def started_near(problem: DualProblem, beta: Floats) -> DualProblem:
+def started_near(problem: DualProblem, beta: AnyArray, sums: AnyArray = None) -> DualProblem:
     """Move the start near `beta`, which may be a scaled solution of another problem."""
-    for bound in (problem.lower, problem.upper):  # undo the rounding of the scaling
-        beta = np.where(np.abs(beta - bound) <= 1e-12 * np.abs(beta), bound, beta)
-    return problem._replace(start=make_feasible(problem, beta))
+    # Scaling rounds, and a variable that it leaves just inside its bound would count as free.
+    rounding = max(1e-12, 16 * float(np.finfo(beta.dtype).eps)) * abs(beta)
+    for bound in (problem.lower, problem.upper):
+        beta = namespace(beta).where(abs(beta - bound) <= rounding, bound, beta)
+    return problem._replace(start=make_feasible(problem, beta, sums))
 
 
 def in_float64(part: DualProblem, beta: Floats) -> Floats:

@@ -39,7 +39,7 @@ def picked(array: Array, places: Array) -> Array:
     return array.at[..., places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _in_tiles(mask: Array, size: int) -> tuple[Array, Array]:
+def in_tiles(mask: Array, size: int) -> tuple[Array, Array]:
     """Return the marked places as (B, tiles, size), and the (B,) tiles that they fill."""
     count, length = mask.shape
     if size >= length:
@@ -56,8 +56,8 @@ def product(
 
     `rows` (B, r) and `columns` (B, c) are numbers of data rows.
     """
-    row_places, strips = _in_tiles(is_wanted, tile.height)
-    column_places, column_tiles = _in_tiles(weights != 0, tile.width)
+    row_places, strips = in_tiles(is_wanted, tile.height)
+    column_places, column_tiles = in_tiles(weights != 0, tile.width)
     columns, weights = (jax.vmap(picked)(side, column_places) for side in (columns, weights))
     strips *= column_tiles > 0
     ends = jnp.cumsum(strips)
