@@ -16,9 +16,6 @@ from jaxsmo._util.jax_settings import standard_settings
 P = TypeVar("P")
 T = TypeVar("T")
 
-# Threads of a search beyond the cores, so that none idles while others wait or finish.
-SPARE_THREADS = 1
-
 # The threads that are doing some `Pool`'s work.
 _busy: set[int] = set()
 # The cancellation events of the pools within whose work the current code runs, outermost first.

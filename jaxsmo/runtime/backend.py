@@ -15,7 +15,7 @@ from jaxsmo._util.arrays import AnyArray, aligned
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo._util.jax_settings import standard_settings, without_mesh
 from jaxsmo._util.memory import UNKNOWN_MEMORY, host_memory
-from jaxsmo._util.threads import SPARE_THREADS, core_count
+from jaxsmo._util.threads import core_count
 from jaxsmo.runtime.programs import programs_for
 from jaxsmo.runtime.xla import cpu_options, jitted
 
@@ -215,7 +215,7 @@ class Backend:
         spares = _SPARES[
             self.device if isinstance(array, Array) else None, array.shape, array.dtype
         ]
-        if len(spares) < self.workers + SPARE_THREADS:
+        if len(spares) < self.workers:
             spares.append(array)
 
     def put(self, tree: T) -> T:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices
-from jaxsmo._util.threads import SPARE_THREADS, raise_if_cancelled
+from jaxsmo._util.threads import raise_if_cancelled
 from jaxsmo.engines.source import Source
 from jaxsmo.estimators import fitting
 from jaxsmo.estimators.base import BaseSVM
@@ -129,11 +129,6 @@ class Poser:
         return PosedFit(
             candidate, number, fold, rows, model, task, self._kernel[1], point, needs_model
         )
-
-
-def thread_count(backend: Backend) -> int:
-    """Return how many batches a backend solves at once."""
-    return backend.workers + SPARE_THREADS * (backend.workers > 1)
 
 
 class Batch:

@@ -23,7 +23,7 @@ from jaxsmo._util.threads import Pool
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.estimators.predictor import Scored
 from jaxsmo.runtime.backend import HOST, Backend
-from jaxsmo.search.batches import Batch, PosedFit, Poser, backend_for, batches, thread_count
+from jaxsmo.search.batches import Batch, PosedFit, Poser, backend_for, batches
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
@@ -104,7 +104,7 @@ class Trials:
                 if isinstance(work, _Singles):
                     yield from self._fit_each(work)
                     continue
-                threads = thread_count(work.source.backend)
+                threads = work.source.backend.workers
                 if threads not in pools:
                     pools[threads] = stack.enter_context(Pool(threads))
                 running.append((work, pools[threads].submit(solve, work, threads)))
@@ -153,8 +153,7 @@ class Trials:
     ) -> Iterator[Batch | _Singles]:
         """Pose the fits, and cut them so that the batches in progress fit the budget together."""
         by_kernel = grouped(group, lambda candidate: candidate.kernel_key)
-        # Grids tend to ascend in gamma and so in work, and the longest batch should start first.
-        for alike in reversed(by_kernel):
+        for alike in by_kernel:
             poser, backend = Poser(table, self.scores_train), None
             budget = HOST.cache_bytes(alike[0].model.cache_size) / _BATCHES_PER_THREAD
             room = budget / (_BYTES_PER_ROW * len(table.weight))
@@ -169,7 +168,7 @@ class Trials:
                     continue
                 fits.append(fit)
                 problems += len(fit.point.problems)
-                if problems * thread_count(backend) >= room:
+                if problems * backend.workers >= room:
                     yield from _seal(table, fits, len(by_kernel), backend)
                     fits, problems = [], 0
             if backend and fits:

@@ -24,7 +24,7 @@ from jaxsmo.engines.tuning import CPU_COSTS
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.segments import Segments
 from jaxsmo.runtime.backend import HOST, Backend
-from jaxsmo.search.batches import Batch, thread_count
+from jaxsmo.search.batches import Batch
 from jaxsmo.solvers import batch, on_device
 from tests.pretence import Tensor, pretend, pretend_tensors
 from tests.spies import spy
@@ -226,7 +226,7 @@ def test_a_searchs_threads_and_cache_follow_its_device(gpu, nothing_set, monkeyp
     monkeypatch.setattr(Backend, "memory", lambda self: memory(self) if self.is_cpu else 1 << 30)
     batches, solves = spy(monkeypatch, Batch, "solve"), spy(monkeypatch, batch, "solve")
     for device, threads, budget in (
-        (None, thread_count(HOST), HOST.cache_bytes() // thread_count(HOST)),
+        (None, HOST.workers, HOST.cache_bytes() // HOST.workers),
         ("gpu", 1, (1 << 30) // 3),
     ):
         jaxsmo.cross_val_score(SVC(), X, y, cv=[(rows[:1600], rows[1600:])], device=device)
