@@ -43,9 +43,9 @@ def add_tile(kernel: Kernel, left: Any, right: Any, weights: Array, total: Array
     if isinstance(left, SparseOperand | SegmentOperand):
         values: Array = _transposed_values(kernel, left, right)
         return total + (weights.T @ values).T
-    values = dense_values(kernel, left, right)
+    tile: Array = dense_values(kernel, left, right)
     # Written as a sum, a product with one vector fuses with the kernel's formula.
-    return total + ((values * weights).sum(1) if weights.ndim == 1 else values @ weights)
+    return total + ((tile * weights).sum(1) if weights.ndim == 1 else tile @ weights)
 
 
 def _blocks(kernel: Kernel, rows: Array, *, count: int) -> Array:

@@ -1,10 +1,12 @@
 """The one dual problem that every model reduces to."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, namespace
+
+V = TypeVar("V", bound=AnyArray)
 
 
 class DualProblem(NamedTuple):
@@ -72,7 +74,7 @@ def fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
     return xp.where(after <= total + crumb, capacity, xp.where(left > crumb, left, 0))
 
 
-def make_feasible(problem: DualProblem, beta: AnyArray, sums: AnyArray = None) -> AnyArray:
+def make_feasible(problem: DualProblem, beta: V, sums: AnyArray = None) -> V:
     """Return a feasible point near `beta`, changing few variables. It takes NumPy or JAX arrays.
 
     The groups' (g,) `sums` are by default those of the problem's start.
