@@ -232,7 +232,7 @@ def test_a_searchs_threads_and_cache_follow_its_device(gpu, nothing_set, monkeyp
         jaxsmo.cross_val_score(SVC(), X, y, cv=[(rows[:1600], rows[1600:])], device=device)
         source, _, settings = solves[-1].arguments
         assert source.backend.platform == (device or "cpu")
-        assert (batches[-1].arguments[1].threads, settings.cache_bytes) == (threads, budget)
+        assert (batches[-1].arguments[1], settings.cache_bytes) == (threads, budget)
 
 
 def test_many_tiny_folds_share_one_call(gpu):
