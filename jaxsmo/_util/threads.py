@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import joblib
@@ -64,6 +65,16 @@ class Pool(ThreadPoolExecutor):
         except Exception as error:
             future.set_exception(error)
         return future
+
+
+@contextmanager
+def mapper(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Yield a function like `map` that works on so many threads, and is cancelled on leaving."""
+    if threads == 1:
+        yield map
+    else:
+        with Pool(threads) as pool:
+            yield pool.map
 
 
 @functools.cache

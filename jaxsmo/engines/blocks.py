@@ -1,137 +1,143 @@
-"""Solves many small dense problems at once, one to each lane of a device call.
+"""Runs the inner loop for the host's drivers, on many blocks in one call.
 
-An accelerator solves the lanes side by side. A CPU takes them in turn: see `arena`.
+A block is a working set with its square of kernel values. An accelerator solves the blocks of a
+call side by side. A CPU is several times as fast on one at a time, and takes them in turn.
 """
 
+from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo._util.arrays import Floats, Indices, bucket, fitting, rounded_up
-from jaxsmo.core.inner import Goal, Iterate
-from jaxsmo.core.loops import WINDOW
+from jaxsmo._util.arrays import AnyArray, Floats, bucket, fitting, rounded_up
+from jaxsmo.core.extrapolation import Position
+from jaxsmo.core.inner import Goal, Iterate, Matrix, descend
+from jaxsmo.core.loops import WINDOW, at, each
 from jaxsmo.engines.cpu import workspace
-from jaxsmo.engines.cpu.store import SIDE, Square, square_of
+from jaxsmo.engines.cpu.store import SIDE, square_of
 from jaxsmo.engines.device.blocks import Blocks, Inner, solve_blocks
 from jaxsmo.engines.device.target import target_for
+from jaxsmo.engines.tuning import HOST_DRIVERS
 from jaxsmo.gram.base import Gram
 from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.runtime.backend import Backend
 
-# Kernel values and lanes in one call on an accelerator: what its memory suits.
-_CALL_VALUES, _MOST_LANES = 1 << 26, 64
-
 
 class Block(NamedTuple):
-    """A request to solve a small problem, whose `start` is the current point."""
+    """A request to run the inner loop on a problem, whose `start` is the current point."""
 
     problem: DualProblem
-    errors: Floats | None  # at the start; `None` if the block is a whole problem
-    tol: float
+    errors: Floats | None  # at the start, or `None` if the block is a whole problem
+    tol: float  # see `Goal` for this and the next two
     floor: float
     max_steps: int
     wants_matrix: bool = False
 
 
-def padded_size(backend: Backend, count: int, sizes: tuple[int, ...]) -> int:
-    """Return a lane's size for `count` variables: one of `sizes`, where each is its own program."""
-    return int(rounded_up(count, WINDOW)) if backend.is_cpu else fitting(count, sizes)
+class Call(NamedTuple):
+    """The blocks of one call, which are padded to `length` blocks of `size` variables."""
+
+    numbers: list[int]
+    length: int
+    size: int
 
 
-def lane_count(backend: Backend, size: int, waiting: int) -> int:
-    """Return the lanes of a call: on an accelerator one of very few counts, each a program."""
-    if backend.is_cpu:
-        return SIDE // size
-    return min(bucket(waiting, 1, 4), max(_CALL_VALUES // size**2, 1), _MOST_LANES)
+def largest_whole_problem(gram: Gram) -> int:
+    """Return the most variables that are best solved as one block. More need fewer values."""
+    return SIDE if gram.is_narrow else HOST_DRIVERS.whole_sizes[-1]
 
 
-def are_alike(samples: list[Indices]) -> bool:
-    """Whether problems are over the same rows."""
-    return all(np.array_equal(samples[0], other) for other in samples[1:])
+def into_calls(backend: Backend, lengths: dict[int, int], *, are_whole: bool) -> list[Call]:
+    """Group numbered blocks of so many variables into calls, with the largest first."""
+    by_size, longest = defaultdict(list), max(lengths.values())
+    for number, length in lengths.items():
+        if backend.is_cpu:
+            size = rounded_up(length, WINDOW)
+        elif are_whole:
+            size = fitting(length, HOST_DRIVERS.whole_sizes)
+        else:  # In every round of a decomposition, one more call would cost more than padding.
+            size = fitting(longest, HOST_DRIVERS.block_sizes)
+        by_size[size].append(number)
+    calls = []
+    for size, numbers in sorted(by_size.items(), reverse=True):
+        most = SIDE // size
+        if not backend.is_cpu:  # There each count is a program of its own, so few are used.
+            fits = max(HOST_DRIVERS.call_values // size**2, 1)
+            most = min(bucket(len(numbers), 1, 4), fits, HOST_DRIVERS.call_blocks)
+        for first in range(0, len(numbers), most):
+            some = numbers[first : first + most]
+            calls.append(Call(some, len(some) if backend.is_cpu else most, size))
+    return calls
 
 
-def _solve_lanes(
+def _without_extrapolation(
+    K: Array, problem: DualProblem, errors: Array, goal: Goal
+) -> tuple[Array, Array]:
+    matrix, start = Matrix(partial(at, K), K.diagonal()), Position(problem.start, errors)
+    end = descend(matrix, problem, goal, start, extrapolates=False)
+    return end.beta, end.steps
+
+
+def solve_side_by_side(
     K: Array,
-    problem: DualProblem,
+    batch: DualProblem,
     errors: Array | None,
     goals: Array,
-    max_steps: Array,
+    limit: Array,
     *,
-    inner: Inner,
+    inner: Inner | None,
 ) -> Iterate:
-    """Return where each lane ends; in place of its errors, their change computed afresh.
+    """Run the inner loop inside a program, on (b, q, q) blocks with (b, 2) tolerances and floors.
 
-    K is (lanes, q, q), or (1, q, q) for lanes over the same rows.
+    In place of the errors it returns their change, computed afresh: from the given `errors`, or
+    from the targets if there are none. An `inner` of `None` is the plain loop with no
+    extrapolation, which compiles in half the time.
     """
 
     def effect(change: Array) -> Array:
         return -(K * change.astype(K.dtype)[:, None, :]).sum(2)
 
-    start = problem.target + effect(problem.start) if errors is None else errors
-    goal = Goal(goals[:, 0], goals[:, 1], jnp.broadcast_to(max_steps, len(goals)))
-    squares = jnp.broadcast_to(K, (len(goals), *K.shape[1:]))
-    beta, steps = solve_blocks(Blocks(squares, problem, start, goal), inner)
-    return Iterate(beta, effect(beta if errors is None else beta - problem.start), steps)
+    start = batch.target + effect(batch.start) if errors is None else errors
+    goal = Goal(goals[:, 0], goals[:, 1], jnp.broadcast_to(limit, len(goals)))
+    posed = Blocks(K, batch, start, goal)
+    beta, steps = solve_blocks(posed, inner) if inner else each(_without_extrapolation)(*posed)
+    return Iterate(beta, effect(beta if errors is None else beta - batch.start), steps)
 
 
-class Lanes:
-    """The kernel values of up to `count` sets of at most `size` rows; sets that are alike share.
+def solve(
+    gram: Gram, blocks: list[Block], call: Call
+) -> tuple[DualProblem, Iterate, list[Floats | None]]:
+    """Return the blocks as a padded batch, where each ended, and the matrices that were wanted."""
+    backend, (_, count, size) = gram.backend, call
+    dtype = np.float64 if backend.has_float64 else np.float32
+    batch = stack([block.problem for block in blocks], count, size, dtype)
+    lengths, is_whole = [len(block.problem.sample) for block in blocks], blocks[0].errors is None
+    errors = batch.target if is_whole else np.zeros((count, size))
+    goals, rows = np.zeros((count, 2), dtype), np.full((count, size), blocks[0].problem.sample[0])
+    for place, (block, length) in enumerate(zip(blocks, lengths, strict=True)):
+        goals[place], rows[place, :length] = (block.tol, block.floor), block.problem.sample
+        if block.errors is not None:
+            errors[place, :length] = block.errors
+    limit = np.int32(min(block.max_steps for block in blocks))
+    work = batch, None if is_whole else errors.astype(gram.dtype), goals, limit
+    if backend.is_cpu:
+        square = square_of(gram, rows, any(block.wants_matrix for block in blocks))
+        values, end = workspace.solve(backend, square, *work, lengths=lengths)
+    else:
+        inner = target_for(backend.platform, backend.device.device_kind).inner
+        values = gram.blocks(rows)
+        end = backend.run(solve_side_by_side, values, *work, inner=inner)
 
-    See `square_of` for `is_complete`.
-    """
+    def matrix(place: int) -> Floats:
+        own, whole = slice(place * size, (place + 1) * size), np.asarray(values)
+        found: AnyArray = whole[own, own] if backend.is_cpu else whole[place]
+        return gram.agreed(found[: lengths[place], : lengths[place]].copy())
 
-    def __init__(
-        self, gram: Gram, samples: list[Indices], count: int, size: int, *, is_complete: bool
-    ) -> None:
-        self._backend, self._count, self._size = gram.backend, count, size
-        self._dtype, self._is_shared = gram.dtype, are_alike(samples)
-        samples = samples[:1] if self._is_shared else samples
-        is_fixed = not (self._is_shared or self._backend.is_cpu)
-        index = np.full((count if is_fixed else len(samples), size), samples[0][0])
-        for lane, sample in enumerate(samples):
-            index[lane, : len(sample)] = sample
-        self._values = (
-            square_of(gram, index, is_complete) if self._backend.is_cpu else gram.blocks(index)
-        )
-        self._agreed = gram.agreed
-
-    def solve(self, blocks: list[Block]) -> tuple[DualProblem, Iterate]:
-        """Run the inner loop; return the blocks as a padded batch, and where each ended."""
-        backend, values = self._backend, self._values
-        dtype = np.float64 if backend.has_float64 else np.float32
-        count = len(blocks) if isinstance(values, Square) else self._count
-        batch = stack([block.problem for block in blocks], count, self._size, dtype)
-        is_whole = blocks[0].errors is None
-        errors = batch.target if is_whole else np.zeros((count, self._size))
-        goals = np.zeros((count, 2), dtype)
-        for lane, block in enumerate(blocks):
-            goals[lane] = block.tol, block.floor
-            if block.errors is not None:
-                errors[lane, : len(block.errors)] = block.errors
-        max_steps = np.int32(min(block.max_steps for block in blocks))
-        work = batch, None if is_whole else errors.astype(self._dtype), goals, max_steps
-        if isinstance(values, Square):
-            lengths = [len(block.problem.sample) for block in blocks]
-            self._values, end = workspace.solve(
-                backend, values, *work, lengths=lengths, is_shared=self._is_shared
-            )
-        else:
-            inner = target_for(backend.platform, backend.device.device_kind).inner
-            end = backend.run(_solve_lanes, values, *work, inner=inner)
-        beta, effect, steps = (self._agreed(np.asarray(field)) for field in end[:3])
-        return batch, Iterate(beta, errors + effect, steps)
-
-    def matrix(self, lane: int) -> Floats:
-        """Return a view of a lane's (size, size) values, which needs `is_complete`."""
-        lane *= not self._is_shared
-        if not isinstance(self._values, Square):
-            return self._agreed(np.asarray(self._values)[lane])
-        part = slice(lane * self._size, (lane + 1) * self._size)
-        return self._agreed(np.asarray(self._values.store)[part, part])
-
-    def close(self) -> None:
-        """Give the values' memory up for the next call."""
-        if isinstance(self._values, Square):
-            self._backend.recycle(self._values.store)
+    beta, change, steps = (gram.agreed(np.asarray(field)) for field in end[:3])
+    matrices = [matrix(place) if b.wants_matrix else None for place, b in enumerate(blocks)]
+    if backend.is_cpu:
+        backend.recycle(values)
+    return batch, Iterate(beta, errors + change, steps), matrices

@@ -138,3 +138,34 @@ CPU_TILES = Tiles(
     sparse=128,  # reuters
     strip=(512, 128),  # mnist
 )
+
+
+class HostDrivers(NamedTuple):
+    """The sizes that the small-problem solver and the block driver work in."""
+
+    whole_sizes: tuple[int, ...]  # variables of a problem that is one block; the last is the limit
+    block_sizes: tuple[int, ...]  # variables of a working set, whose steps cost in proportion
+    threaded_values: int  # kernel values of small problems, below which threads do not pay
+    store_cost: float  # nanoseconds to put a float64 value into memory that is new to the process
+    tiny_batch: int  # tiny problems in a call, and the fewest that repay a program of their own
+    tiny_variables: int  # past this, a problem's matrix leaves the processor's cache
+    tiny_columns: int  # past this, sharing kernel values beats computing each problem's own
+    tiny_grain: int  # variables to a multiple of which they are padded on a CPU
+    call_values: int  # the most kernel values in one call on an accelerator
+    call_blocks: int  # and the most blocks
+
+
+# Timed on two cores: the `tiny` entries on the benchmark's `permutation`, `threaded_values` on
+# `letter-500`, and the other sizes on the `main` group. The last two bound an accelerator's memory.
+HOST_DRIVERS = HostDrivers(
+    whole_sizes=(128, 256, 384, 512, 768, 1024, 1280, 1536),
+    block_sizes=(256, 512, 1024, 2048),
+    threaded_values=1 << 21,
+    store_cost=1.0,
+    tiny_batch=128,
+    tiny_variables=384,
+    tiny_columns=200,
+    tiny_grain=16,
+    call_values=1 << 26,
+    call_blocks=64,
+)

@@ -1,9 +1,10 @@
-"""The course of a fit, shared by the five estimators."""
+"""The `fit` that the five estimators share."""
 
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,16 +20,15 @@ from jaxsmo.engines.source import Source
 from jaxsmo.estimators import fitting, inputs
 from jaxsmo.estimators.fitting import LIMITS, Task
 from jaxsmo.estimators.predictor import Predictor
-from jaxsmo.estimators.progress import progress_bar
+from jaxsmo.estimators.progress import showing_progress
 from jaxsmo.gram.base import merged, union
 from jaxsmo.gram.remote import accelerator_of
-from jaxsmo.gram.sources import precomputed, subset
+from jaxsmo.gram.sources import AnyKernel, precomputed, subset
 from jaxsmo.models import outcome
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.runtime.backend import Backend
-from jaxsmo.solvers.checkpoint import Checkpoint
-from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers import checkpoint
 
 # What a problem, its solution and the model keep for each variable.
 _BYTES_PER_VARIABLE = 64
@@ -42,6 +42,31 @@ def refuse_if_too_large(variables: int, problems: int) -> None:
             f"y makes {problems:,} problems with {variables:,} variables in all. They need about "
             f"{needed / 2**30:.1f} GiB, and this process may use {host_memory() / 2**30:.1f} GiB."
         )
+
+
+@contextmanager
+def _restored_on_failure(model: Any) -> Iterator[None]:
+    before = dict(vars(model))
+    try:
+        yield
+    except BaseException:
+        vars(model).clear()
+        vars(model).update(before)
+        raise
+
+
+def _without_unused_rows(
+    X: Any, kernel: AnyKernel, task: Task
+) -> tuple[Any, list[DualProblem], Indices]:
+    """Return the rows that some problem uses, all the problems over those, and each row's place.
+
+    The other rows must not sway the centre or the precision.
+    """
+    rows = union([np.zeros(0, np.intp)] + [problem.sample for problem in task.problems])
+    problems, places = task.problems + task.extras, np.searchsorted(rows, np.arange(row_count(X)))
+    if len(rows) == row_count(X):
+        return X, problems, places
+    return subset(X, rows, kernel), [problem.over(places) for problem in problems], places
 
 
 class BaseSVM(Predictor, ABC):
@@ -81,68 +106,41 @@ class BaseSVM(Predictor, ABC):
         `sample_weight` (n,) multiplies each row's C; a whole number acts like repeating the row.
         A fit that fails or is interrupted leaves the estimator as it was.
         """
-        before = dict(vars(self))
-        try:
-            with standard_settings():
-                self._fit(X, y, sample_weight)
-        except BaseException:
-            self.__dict__.clear()
-            self.__dict__.update(before)
-            raise
+        with _restored_on_failure(self), standard_settings():
+            inputs.check_parameters(self)
+            began = time.monotonic()
+            named = Backend.named(self.device, self.n_devices, accelerator_of(X))
+            X = inputs.check_rows(self, X, reset=True, stays_on=named)
+            weight = inputs.check_weights(sample_weight, row_count(X))
+            task = fitting.pose(self, y, weight)
+            if self.warm_start and self.__sklearn_is_fitted__():
+                self._start_from_last_fit(task, row_count(X))
+            kernel = inputs.make_kernel(self, X, weight)
+            used, problems, places = _without_unused_rows(X, kernel, task)
+            backend, reason = fitting.backend_for(self, used, [len(p.sample) for p in problems])
+            source = fitting.source_for(self, kernel, used, backend)
+
+            def finish(number: int, solution: Solution) -> None:
+                # One problem without a solution fails the fit, so the others need not go on.
+                if number < len(task.problems):
+                    self._refuse_if_useless(source, problems[number], solution)
+
+            settings = replace(fitting.settings_for(self, backend, began), finish=finish)
+            with (
+                showing_progress(settings, len(problems), self.verbose) as settings,
+                checkpoint.kept_current(self.checkpoint, self.checkpoint_interval, problems) as run,
+            ):
+                settings.explain(f"running on the {backend.platform.upper()}: {reason}")
+                ends = fitting.solve(self, source, run.problems, replace(settings, note=run.note))
+                run.is_done = all(end.status not in LIMITS for end in ends)
+            fitting.adopt(self, X, source, places, task, ends)
         return self
-
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
-        inputs.check_parameters(self)
-        began = time.monotonic()
-        named = Backend.named(self.device, self.n_devices, accelerator_of(X))
-        X = inputs.check_rows(self, X, reset=True, stays_on=named)
-        weight = inputs.check_weights(sample_weight, row_count(X))
-        task = fitting.pose(self, y, weight)
-        if self.warm_start and self.__sklearn_is_fitted__():
-            self._start_from_last_fit(task, row_count(X))
-        kernel = inputs.make_kernel(self, X, weight)
-        problems = task.problems + task.extras
-        # Rows that no problem uses must not sway the centre or the precision.
-        rows = union([np.zeros(0, np.intp)] + [problem.sample for problem in task.problems])
-        used = X
-        if len(rows) < row_count(X):
-            used = subset(X, rows, kernel)
-            problems = [p._replace(sample=np.searchsorted(rows, p.sample)) for p in problems]
-        backend = fitting.backend_for(self, used, [len(problem.sample) for problem in problems])
-        source = fitting.source_for(self, kernel, used, backend)
-        settings = fitting.settings_for(self, backend, began)
-
-        def finish(number: int, solution: Solution) -> None:
-            # One problem without a solution fails the fit, so the others need not crawl on.
-            if number < len(task.problems):
-                self._refuse_if_useless(source, problems[number], solution)
-
-        with progress_bar(len(problems), self.verbose) as report:
-            solutions = self._solve_with_checkpoint(
-                source, problems, replace(settings, report=report, finish=finish)
-            )
-        places = np.searchsorted(rows, np.arange(row_count(X)))
-        fitting.adopt(self, X, source, places, task, solutions)
 
     def _use_extras(
         self, source: Source, places: Indices, task: Task, ends: list[Solution]
     ) -> None:
         """Take in the solutions of `task.extras`; the caller's row i is `places[i]` of `source`."""
         raise NotImplementedError
-
-    def _solve_with_checkpoint(
-        self, source: Source, problems: list[DualProblem], settings: Settings
-    ) -> list[Solution]:
-        if self.checkpoint is None:
-            return fitting.solve(self, source, problems, settings)
-        checkpoint = Checkpoint(self.checkpoint, self.checkpoint_interval, problems)
-        problems, is_done = checkpoint.resume(problems), False
-        try:
-            ends = fitting.solve(self, source, problems, replace(settings, note=checkpoint.note))
-            is_done = all(end.status not in LIMITS for end in ends)
-            return ends
-        finally:
-            checkpoint.close(is_done=is_done)
 
     def _start_from_last_fit(self, task: Task, count: int) -> None:
         """Move each problem's start near the last solution. Any feasible start is a right one."""
@@ -203,7 +201,7 @@ class BaseSVM(Predictor, ABC):
         self.converged_ = all(solution.status == Status.CONVERGED for solution in solutions)
         self.fit_status_ = int(not self.converged_)
         if reason := outcome.shortfall(solutions, self.tol):
-            warnings.warn(reason, ConvergenceWarning, stacklevel=5)
+            warnings.warn(reason, ConvergenceWarning, stacklevel=4)
 
     def _intercept(self, problem: DualProblem, solution: Solution) -> float:
         return float(solution.intercept)

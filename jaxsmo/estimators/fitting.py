@@ -15,14 +15,11 @@ from jaxsmo.engines.placement import Uploads
 from jaxsmo.engines.several_hosts import HostsMatrix, HostsSource
 from jaxsmo.engines.source import Source
 from jaxsmo.estimators import inputs
-from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.runtime.backend import Backend, is_device_set
-from jaxsmo.solvers import batch
-from jaxsmo.solvers.on_device import repays_accelerator
-from jaxsmo.solvers.pairwise import PairwiseSMO
+from jaxsmo.runtime.backend import Backend
+from jaxsmo.solvers import batch, pairwise, plan
 from jaxsmo.solvers.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,15 +47,9 @@ def pose(model: "BaseSVM", y: Any, weight: Floats) -> Task:
     return model._pose(y, weight)
 
 
-def backend_for(model: "BaseSVM", X: Any, sizes: list[int]) -> Backend:
-    """Return where to solve problems of so many variables over the rows of X."""
-    if isinstance(X, DeviceMatrix):
-        return X.backend
-    backend = Backend.named(model.device, model.n_devices)
-    is_chosen = model.device or model.n_devices != 1 or is_device_set()
-    if backend.is_cpu or is_chosen or isinstance(X, HostsMatrix):
-        return backend
-    return backend if repays_accelerator(X, sizes) else Backend.named("cpu")
+def backend_for(model: "BaseSVM", X: Any, sizes: list[int]) -> tuple[Backend, str]:
+    """Return where to solve problems of so many variables over the rows of X, and the reason."""
+    return plan.plan_backend(X, sizes, model.device, model.n_devices)
 
 
 def source_for(
@@ -80,7 +71,7 @@ def settings_for(model: "BaseSVM", backend: Backend, began: float | None = None)
         deadline=(began or time.monotonic()) + (model.max_time or math.inf),
         cache_bytes=backend.cache_bytes(model.cache_size),
         shrinking=model.shrinking,
-        solver="block" if model.solver == "pairwise" else model.solver,
+        solver=plan.solver_name(model.solver, model.selection),
     )
 
 
@@ -88,12 +79,12 @@ def solve(
     model: "BaseSVM", source: Source, problems: list[DualProblem], settings: Settings
 ) -> list[Solution]:
     """Solve problems over the rows of `source`, by the solver that the model names."""
-    if model.solver != "pairwise" and model.selection == "second_order":
+    if settings.solver != "pairwise":
         return batch.solve(source, problems, settings)
     state = getattr(model, "random_state", None)
     seed = 0 if state is None else int(check_random_state(state).randint(2**31 - 1))
-    driver = PairwiseSMO(model.selection, seed=seed)
-    return [driver.run(driver.start(source, p, settings)).solution for p in problems]
+    driver = pairwise.PairwiseSMO(model.selection, seed=seed)
+    return pairwise.solve(source, problems, settings, driver)
 
 
 def intercept(model: "BaseSVM", problem: DualProblem, solution: Solution) -> float:

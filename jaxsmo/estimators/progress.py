@@ -1,19 +1,21 @@
-"""The progress bar of `verbose=True`."""
+"""What `verbose=True` shows: the paths that a fit takes, and a progress bar."""
 
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tqdm import tqdm
 
-from jaxsmo.solvers.settings import ignore_progress
+from jaxsmo.solvers.settings import Settings
 
 
 @contextmanager
-def progress_bar(total: int, verbose: bool) -> Iterator[Callable[[int, float], None]]:
-    """Yield a `Settings.report` that shows the finished problems and the latest KKT gap."""
+def showing_progress(settings: Settings, total: int, verbose: bool) -> Iterator[Settings]:
+    """Yield settings that show each path taken, the finished problems and the latest KKT gap."""
     if not verbose:
-        yield ignore_progress
+        yield settings
         return
     lock = threading.Lock()
     with tqdm(total=total, desc="SMO", unit="problem", miniters=0) as bar:
@@ -23,4 +25,6 @@ def progress_bar(total: int, verbose: bool) -> Iterator[Callable[[int, float], N
                 bar.set_postfix_str(f"gap={gap:.2e}", refresh=False)
                 bar.update(finished)
 
-        yield report
+        yield replace(
+            settings, report=report, explain=lambda text: bar.write(f"SMO: {text}", sys.stderr)
+        )

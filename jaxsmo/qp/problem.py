@@ -56,11 +56,11 @@ def stack(problems: list[DualProblem], count: int, size: int, dtype: type) -> Du
         unit=np.ones(count, dtype),
         margin=np.zeros((count, groups), dtype),
     )
-    for lane, problem in enumerate(problems):
+    for place, problem in enumerate(problems):
         length = len(problem.target)
         for whole, field in zip(batch[:6], problem[:6], strict=True):
-            whole[lane, ..., :length] = field
-        batch.unit[lane], batch.margin[lane] = problem.unit, problem.margin
+            whole[place, ..., :length] = field
+        batch.unit[place], batch.margin[place] = problem.unit, problem.margin
     return batch
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
+from jaxsmo.qp.rounding import gap_rounding
 
 # Solving to a little under `tol` leaves room for rounding, so that few rows need the check.
 AIM = 0.9
@@ -51,8 +52,8 @@ class Solution(NamedTuple):
 def unstacked(batch: Solution, problems: Sequence[DualProblem]) -> list[Solution]:
     """Return each problem's solution from a padded batch on the host."""
     # NumPy's integers are several times as slow to compare with a `Status`.
-    lanes = zip(problems, *batch[:-1], batch.status.tolist(), strict=False)
-    return [Solution(beta[: len(problem.sample)], *rest) for problem, beta, *rest in lanes]
+    elements = zip(problems, *batch[:-1], batch.status.tolist(), strict=False)
+    return [Solution(beta[: len(problem.sample)], *rest) for problem, beta, *rest in elements]
 
 
 def conclude(
@@ -87,4 +88,21 @@ def conclude(
         objective=objective,
         steps=xp.asarray(steps),
         status=xp.where(xp.isfinite(objective), status, int(Status.NONFINITE)),
+    )
+
+
+def conclude_from_fresh_errors(
+    problem: DualProblem,
+    beta: AnyArray,
+    errors: AnyArray,
+    *,
+    scale: AnyArray,
+    tol: AnyArray,
+    steps: AnyArray,
+    otherwise: AnyArray = Status.RUNNING,
+) -> Solution:
+    """Like `conclude`, for errors just computed from β. See `gap_rounding` for `scale`."""
+    floor = gap_rounding(problem, scale, beta)
+    return conclude(
+        problem, beta, errors, tol=tol, rounding=floor, steps=steps, otherwise=otherwise
     )

@@ -6,14 +6,15 @@ Their kernels can still differ, because `gamma="scale"` depends on the training 
 import copy
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices
 from jaxsmo._util.threads import raise_if_cancelled
+from jaxsmo.engines import tiny
 from jaxsmo.engines.source import Source
+from jaxsmo.engines.tuning import HOST_DRIVERS
 from jaxsmo.estimators import fitting
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.estimators.fitting import Task
@@ -26,9 +27,10 @@ from jaxsmo.runtime.backend import Backend
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.folds import Fold
 from jaxsmo.search.tables import Table
-from jaxsmo.solvers import on_device, tiny
+from jaxsmo.solvers import small, warm_start
+from jaxsmo.solvers.plan import Sharing, plan_search, uses_device_engine
 from jaxsmo.solvers.settings import Settings
-from jaxsmo.solvers.warm_start import Engine, Paths, Point
+from jaxsmo.solvers.warm_start import Point
 
 # About how many kernel values a solve reads for each variable, unless the problem is smaller.
 _VALUES_PER_VARIABLE = 1500
@@ -103,12 +105,16 @@ class Poser:
         if self._kernel is None:
             self._kernel = number, table.kernel(model, rows, weight)
         elif candidate.kernel_varies and self._kernel[0] != number:
-            gamma = table.quick_gamma(rows, weight) if len(rows) <= tiny.LARGEST else None
+            gamma = (
+                table.quick_gamma(rows, weight)
+                if len(rows) <= HOST_DRIVERS.tiny_variables
+                else None
+            )
             last: Any = self._kernel[1]
             kernel = replace(last, gamma=gamma) if gamma else table.kernel(model, rows, weight)
             self._kernel = number, kernel
         key = None
-        is_small = len(rows) <= tiny.LARGEST
+        is_small = len(rows) <= HOST_DRIVERS.tiny_variables
         if is_small and not needs_model and y is not None and y.ndim == 1 and not table.is_weighted:
             # In the order of their labels, most folds and permutations pose the same problems.
             order = y.argsort(kind="stable")
@@ -141,13 +147,15 @@ class Batch:
         self.table, self.fits, self.source, self.seconds = table, fits, source, 0.0
         self._candidate, self._served = fits[0].candidate, source
         settings = fitting.settings_for(fits[0].model, source.backend)
-        if not on_device.suits(source, settings):  # the engine stores values itself
+        if not uses_device_engine(source, settings):  # the engine stores values itself
             self._served = table.dots.serve(source, values, settings.cache_bytes // 2)
         self._cache_bytes = settings.cache_bytes // (1 if self._served is source else 2)
-        self.is_tiny = tiny.suits(
+        self.sharing = plan_search(
             self._served,
             [problem for fit in fits for problem in fit.point.problems],
             [fit.point.scored for fit in fits],
+            settings,
+            may_warm_start=self._candidate.may_warm_start,
         )
 
     def solve(self, threads: int) -> None:
@@ -159,19 +167,18 @@ class Batch:
             report=lambda finished, gap: raise_if_cancelled(),
             cache_bytes=self._cache_bytes // threads,
         )
-        (self._solve_tiny if self.is_tiny else self._solve_paths)(settings)
+        (self._solve_tiny if self.sharing is Sharing.TINY else self._solve_paths)(settings)
         self.seconds = time.perf_counter() - began
 
     def _solve_paths(self, settings: Settings) -> None:
-        source, may_warm_start = self._served, self._candidate.may_warm_start
-        engine: Engine = partial(fitting.solve, self._candidate.model, source)
-        paths = grouped(self.fits, lambda fit: (fit.number, fit.candidate.path_key))
-        Paths(source, engine, settings, may_warm_start).solve(
-            [
-                sorted((fit.point for fit in fits), key=lambda point: point.position)
-                for fits in paths
-            ]
-        )
+        source, model = self._served, self._candidate.model
+        paths = [
+            sorted((fit.point for fit in fits), key=lambda point: point.position)
+            for fits in grouped(self.fits, lambda fit: (fit.number, fit.candidate.path_key))
+        ]
+        is_warm = self.sharing is Sharing.WARM
+        solve = warm_start.solve_along if is_warm else warm_start.solve_together
+        solve(source, paths, lambda problems: fitting.solve(model, source, problems, settings))
 
     def _solve_tiny(self, settings: Settings) -> None:
         fits = [fit for fit in self.fits for _ in fit.point.problems]
@@ -180,7 +187,7 @@ class Batch:
             for fit in self.fits
             for p in fit.point.problems
         ]
-        results = tiny.solve(self._served, elements, settings)
+        results = small.solve_and_score(self._served, elements, settings)
         for fit, element, (end, values) in zip(fits, elements, results, strict=True):
             if int(end.status) == Status.RUNNING and fit.candidate.may_warm_start:
                 source = fit.own(self.source)
@@ -198,7 +205,7 @@ def backend_for(table: Table, fit: PosedFit, candidates: int, folds: int) -> Bac
     together = candidates * (1 if fit.candidate.kernel_varies else folds)
     return fitting.backend_for(
         fit.model, table.X, [len(p.sample) for p in fit.point.problems] * together
-    )
+    )[0]
 
 
 def batches(table: Table, fits: list[PosedFit], kernel_count: int, backend: Backend) -> list[Batch]:
@@ -213,6 +220,6 @@ def batches(table: Table, fits: list[PosedFit], kernel_count: int, backend: Back
     source = fitting.source_for(fits[0].model, widest, table.X, backend, table.uploads)
     values = kernel_count * sum(size * min(size, _VALUES_PER_VARIABLE) for size in sizes)
     whole = Batch(table, fits, source, values)
-    if whole.is_tiny or len(groups) == 1:
+    if whole.sharing is Sharing.TINY or len(groups) == 1:
         return [whole]
     return [Batch(table, group, group[0].own(source), values) for group in groups]

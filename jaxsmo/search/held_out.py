@@ -121,7 +121,7 @@ class HeldOutLoss:
             refuse_if_too_large(variables, len(self._posed))
         if not self._posed:
             raise ValueError("cv holds out no row of positive weight.")
-        self.backend = fitting.backend_for(
+        self.backend, _ = fitting.backend_for(
             model, X, [len(problem.sample) for problem in self._posed]
         )
         self._source = fitting.source_for(model, kernel, X, self.backend)

@@ -1,78 +1,113 @@
-"""The block driver: advances a batch of problems in step, over one source of kernel values."""
+"""The block driver: serves the kernel work that each problem's `Decomposition` asks for.
 
-from collections import defaultdict
+The problems are dealt into groups, which run on threads. The problems of a group advance in step,
+so that their blocks share a call and their products share kernel values.
+"""
+
+from functools import partial
 from typing import Any
 
-from jaxsmo.engines.blocks import Block, Lanes, lane_count, padded_size
+import numpy as np
+
+from jaxsmo._util.threads import mapper
+from jaxsmo.engines import blocks
+from jaxsmo.engines.cpu.sharing import share_values
+from jaxsmo.engines.source import Source
 from jaxsmo.gram.base import Gram, MatVec
+from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution
-from jaxsmo.solvers.decomposition import Track
-from jaxsmo.solvers.requests import Request, Solved
-from jaxsmo.solvers.working_set import BLOCK_SIZES
+from jaxsmo.solvers.decomposition import Decomposition
+from jaxsmo.solvers.plan import stays_in_float64
+from jaxsmo.solvers.requests import Request, SolvedBlock
+from jaxsmo.solvers.settings import Settings
 
 
-def _serve_products(gram: Gram, requests: dict[int, list[MatVec]]) -> dict[int, Any]:
+def solve(
+    source: Source,
+    problems: dict[int, DualProblem],
+    settings: Settings,
+    *,
+    begun: dict[int, Solution],
+) -> dict[int, Solution]:
+    """Solve and verify problems of any size. One that another path has `begun` is continued."""
+    fast, exact, scale = source.fast, source.exact, source.rounding_scale
+    sizes = [len(problem.sample) for problem in problems.values()]
+    if stays_in_float64(source, sizes, has_solved_others=bool(begun)):
+        fast = exact
+    sharing = share_values(source, fast, problems, settings.cache_bytes)
+
+    def decomposition(number: int) -> Decomposition:
+        problem, steps = problems[number], 0
+        if number in begun:
+            problem, steps = problem._replace(start=begun[number].beta), int(begun[number].steps)
+        return Decomposition(
+            problem,
+            settings,
+            scale=scale[problem.sample],
+            diagonal=lambda: source.diagonal[problem.sample],
+            dtype=fast.dtype,
+            steps=steps,
+            keeps_blocks_small=sharing.fills_on_demand,
+            note=partial(settings.note, number),
+            finish=partial(settings.finish, number),
+        )
+
+    def solve_group(group: list[int]) -> dict[int, Solution]:
+        gram = sharing.gram_for(group)
+        grams = {False: gram, True: gram if fast is exact else exact}
+        solvers = {number: decomposition(number) for number in group}
+        runs = {number: solver.run() for number, solver in solvers.items()}
+        solutions: dict[int, Solution] = {}
+        requests: dict[int, Request] = {}
+        answers: dict[int, Any] = dict.fromkeys(group)
+        with np.errstate(all="ignore"):  # An unbounded problem ends with infinities.
+            while True:
+                for number, answer in answers.items():
+                    try:
+                        requests[number] = runs[number].send(answer)
+                    except StopIteration as end:
+                        solutions[number] = end.value
+                        requests.pop(number, None)
+                        settings.report(1, float(end.value.gap))
+                if not requests:
+                    return solutions
+                answers = {}
+                for is_exact, works in _next_turn(requests, solvers).items():
+                    is_block = isinstance(next(iter(works.values())), blocks.Block)
+                    answers |= (_solve_blocks if is_block else _multiply)(grams[is_exact], works)
+
+    with mapper(sharing.threads) as each:
+        return {n: end for ends in each(solve_group, sharing.groups) for n, end in ends.items()}
+
+
+def _next_turn(
+    requests: dict[int, Request], solvers: dict[int, Decomposition]
+) -> dict[bool, dict[int, Any]]:
+    """Return the work to serve now, which is all of one kind, by whether it needs float64."""
+    # The remedies for slow convergence hold large matrices, so such problems go one at a time.
+    slow = [number for number in requests if solvers[number].progress.is_slow]
+    ready = sorted(requests.keys() - slow[1:])
+    # Products go first, so that the blocks of all the open problems then go in one call.
+    products = [number for number in ready if not isinstance(requests[number].work, blocks.Block)]
+    turn: dict[bool, dict[int, Any]] = {}
+    for number in products or ready:
+        turn.setdefault(requests[number].is_exact, {})[number] = requests[number].work
+    return turn
+
+
+def _multiply(gram: Gram, requests: dict[int, list[MatVec]]) -> dict[int, Any]:
     results = iter(gram.times_each([p for products in requests.values() for p in products]))
     return {number: [next(results) for _ in products] for number, products in requests.items()}
 
 
-def _serve_blocks(gram: Gram, requests: dict[int, Block]) -> dict[int, Any]:
-    backend, by_size = gram.backend, defaultdict(list)
-    for number, block in requests.items():
-        by_size[padded_size(backend, len(block.problem.sample), BLOCK_SIZES)].append(number)
-    if not backend.is_cpu:  # there a call costs more than padding
-        by_size = defaultdict(list, {max(by_size): list(requests)})
+def _solve_blocks(gram: Gram, requests: dict[int, blocks.Block]) -> dict[int, Any]:
+    lengths = {number: len(block.problem.sample) for number, block in requests.items()}
     answers = {}
-    for size, waiting in by_size.items():
-        count = lane_count(backend, size, len(waiting))
-        for first in range(0, len(waiting), count):
-            numbers = waiting[first : first + count]
-            blocks = [requests[number] for number in numbers]
-            samples = [block.problem.sample for block in blocks]
-            is_complete = any(block.wants_matrix for block in blocks)
-            lanes = Lanes(gram, samples, count, size, is_complete=is_complete)
-            _, end = lanes.solve(blocks)
-            for lane, (number, block) in enumerate(zip(numbers, blocks, strict=True)):
-                used = slice(len(block.problem.sample))
-                matrix = lanes.matrix(lane)[used, used].copy() if block.wants_matrix else None
-                answers[number] = Solved(
-                    end.beta[lane, used], end.errors[lane, used], int(end.steps[lane]), matrix
-                )
-            lanes.close()
+    for call in blocks.into_calls(gram.backend, lengths, are_whole=False):
+        _, end, matrices = blocks.solve(gram, [requests[number] for number in call.numbers], call)
+        for place, number in enumerate(call.numbers):
+            used = place, slice(lengths[number])
+            answers[number] = SolvedBlock(
+                end.beta[used], end.errors[used], int(end.steps[place]), matrices[place]
+            )
     return answers
-
-
-def _turn(request: Request) -> int:
-    """Blocks wait for ordinary products, so that every open problem's block goes in one call."""
-    return 1 if isinstance(request.work, Block) else 2 * request.is_patient
-
-
-def run_tracks(tracks: list[Track], fast: Gram, exact: Gram) -> list[Solution]:
-    """Serve the tracks' requests until each has its solution. A finished one costs nothing more."""
-    courses = [track.run() for track in tracks]
-    solutions: dict[int, Solution] = {}
-    requests: dict[int, Request] = {}
-    answers: dict[int, Any] = dict.fromkeys(range(len(tracks)))
-    while True:
-        for number, answer in answers.items():
-            try:
-                requests[number] = courses[number].send(answer)
-            except StopIteration as end:
-                solutions[number] = end.value
-                requests.pop(number, None)
-                tracks[number].settings.report(1, float(end.value.gap))
-        if not requests:
-            return [solutions[number] for number in range(len(tracks))]
-        # Remedies for crawling hold large matrices, so such problems go one at a time.
-        crawling = [number for number in requests if tracks[number].crawl.is_crawling]
-        ready = {number: requests[number] for number in sorted(requests.keys() - crawling[1:])}
-        turn = min(map(_turn, ready.values()))
-        answers = {}
-        for is_exact, gram in ((False, fast), (True, exact)):
-            works: dict[int, Any] = {
-                number: request.work
-                for number, request in ready.items()
-                if request.is_exact == is_exact and _turn(request) == turn
-            }
-            if works:
-                answers |= (_serve_blocks if turn == 1 else _serve_products)(gram, works)

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from jaxsmo._util import archive
 from jaxsmo._util.arrays import Floats
 from jaxsmo._util.writing import FilePath, atomic, check_writable
 from jaxsmo.qp.problem import DualProblem, make_feasible
+from jaxsmo.solvers.settings import ignore_progress
 
 _FORMAT, _VERSION = "jaxsmo checkpoint", 1
 _MEMBERS = ("format", "version", "digest", "problem", "variable", "value")
@@ -131,3 +132,28 @@ class Checkpoint:
             else:
                 _delete(self._path)
             self._due = np.inf
+
+
+@dataclass
+class Run:
+    """The problems to solve, the `Settings.note` to solve them with, and whether that is done."""
+
+    problems: list[DualProblem]
+    note: Callable[[int, Floats], None] = ignore_progress
+    is_done: bool = False
+
+
+@contextmanager
+def kept_current(
+    path: FilePath | None, interval: float, problems: list[DualProblem]
+) -> Iterator[Run]:
+    """Resume the problems from the file at `path`, if there is one, and close it afterwards."""
+    if path is None:
+        yield Run(problems)
+        return
+    checkpoint = Checkpoint(path, interval, problems)
+    run = Run(checkpoint.resume(problems), checkpoint.note)
+    try:
+        yield run
+    finally:
+        checkpoint.close(is_done=run.is_done)

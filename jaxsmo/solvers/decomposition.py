@@ -1,4 +1,8 @@
-"""The block driver's course for one problem, from its start to a verified solution."""
+"""SMO by decomposition, for one problem: from its start to a verified solution.
+
+The loop is in `Decomposition._solve`. It holds no kernel values and runs no program. It yields a
+request whenever it needs either, and `solvers.block` answers.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -15,42 +19,36 @@ from jaxsmo.qp.solution import AIM, Solution, Status, conclude
 from jaxsmo.solvers import verify, working_set
 from jaxsmo.solvers.ill_conditioned import fallback, polish
 from jaxsmo.solvers.ill_conditioned.margin import MarginWatch
-from jaxsmo.solvers.ill_conditioned.progress import Crawl, exact_errors
-from jaxsmo.solvers.requests import Course, Products, Request, Solved
+from jaxsmo.solvers.ill_conditioned.progress import Progress, exact_errors
+from jaxsmo.solvers.requests import Products, Request, Requesting, SolvedBlock
 from jaxsmo.solvers.settings import Settings, ignore_progress
-from jaxsmo.solvers.shrinking import ActiveSet, Backlog
+from jaxsmo.solvers.shrinking import ActiveSet, PendingUpdate
 
-# The share of `tol` by which a problem may be solved further, to leave nothing in doubt.
+# A problem may be solved further by this share of `tol`, if that leaves no variable in doubt.
 _MOST_DOUBT = 0.8
-# A block is solved to this share of the gap: more would be undone by the next block.
+# A block is solved to this share of the gap, because the next block would undo any more.
 _BLOCK_PROGRESS = 0.1
-# The gap falls to this share between admissions of new rows.
+# The gap falls to this share of itself between two admissions of new rows.
 _ADMISSION_PROGRESS = 0.5
-# Parked rows are first reviewed at this multiple of the aim: one that returns later undoes more.
-_EARLY_REVIEW = 150
-# Rows in the first sample, and the most by which one admission multiplies the rows seen.
+# The first unshrinking comes at this multiple of the aim. A violator found later undoes more work.
+_EARLY_UNSHRINKING = 150
+# The rows of the first sample, and the most by which one admission multiplies the rows seen.
 _FIRST_ROWS, _GROWTH = 512, 3.0
-# Violators that one admission should bring.
-_ARRIVALS = 1024
-# The share of variables whose errors cost little to recompute beside the fit.
+# An admission is sized to bring about this many support vectors.
+_NEW_VECTORS = 1024
+# If at most this share of the variables is at a non-zero bound, the check recomputes those too.
 _FEW_AT_BOUNDS = 0.05
-# The most checks: only rounding can make them fail again and again.
+# A problem gives up after this many checks. Only rounding can make them fail again and again.
 _CHECKS = 12
 
 
-def lottery(samples: Indices) -> Indices:
-    """Return a fixed pseudo-random ticket for each row, the same in every problem over it."""
-    mixed = samples.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
-    return np.asarray(mixed >> np.uint64(33), np.int32)
-
-
-class Track:
+class Decomposition:
     """The state of one problem in the block driver.
 
-    `scale` is each variable's rounding scale, `dtype` that of the fast kernel values, and `steps`
-    what the problem has had already. `note` is told each new β, and `finish` the solution.
-    See `Crawl` for `diagonal`, and `choose_block` for `is_frugal`.
+    `scale` is each variable's rounding scale, and `diagonal()` gives its own kernel value. `dtype`
+    is that of the fast kernel values, and `steps` counts what another path has spent already.
+    `note` is told each new β, and `finish` the solution. See `working_set.choose` for
+    `keeps_blocks_small`.
     """
 
     def __init__(
@@ -62,121 +60,127 @@ class Track:
         diagonal: Callable[[], Floats],
         dtype: type[np.floating],
         steps: int,
-        is_frugal: bool,
+        keeps_blocks_small: bool,
         note: Callable[[Floats], None],
         finish: Callable[[Solution], None] = ignore_progress,
     ) -> None:
         self.problem, self.settings, self.steps = problem, settings, steps
         self.active = ActiveSet(problem)
         self.drift = verify.Drift(scale, dtype)
-        self.crawl = Crawl(len(scale), diagonal, steps)
+        self.progress = Progress(len(scale), diagonal, steps)
         self._margin = MarginWatch(problem, scale, diagonal)
         self.products = Products(problem.sample)
-        self.is_exact = dtype is np.float64 or self.crawl.is_crawling
+        self.is_exact = dtype is np.float64 or self.progress.is_slow
         self.status, self._checks = Status.RUNNING, 0
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
         self._diagonal, self._finish = diagonal, finish
-        self._recent, self._is_frugal = np.zeros(len(scale), bool), is_frugal
+        self._keeps_blocks_small = keeps_blocks_small
 
-    def run(self) -> Course[Solution]:
+    def run(self) -> Requesting[Solution]:
+        """Yield requests until the problem has its solution, which is the generator's value."""
         end, scale = (yield from self._solve()), self.drift.scale
-        end = yield from fallback.usable(self.problem, end, scale, self.products, self._follow)
+        end = yield from fallback.usable(
+            self.problem, end, scale, self.products, self._solve_another
+        )
         self._finish(end)
         return end
 
-    def _follow(self, problem: DualProblem) -> Course[Solution]:
+    def _solve_another(self, problem: DualProblem) -> Requesting[Solution]:
         """Solve another problem over the same variables, within what is left of the limits."""
-        return Track(
+        return Decomposition(
             problem,
             replace(self.settings, max_steps=self.settings.max_steps - self.steps),
             scale=self.drift.scale,
             diagonal=self._diagonal,
             dtype=np.float64,
             steps=0,
-            is_frugal=self._is_frugal,
+            keeps_blocks_small=self._keeps_blocks_small,
             note=ignore_progress,
         )._solve()
 
-    def _solve(self) -> Course[Solution]:
-        yield from self._take_in_rows()
-        if not self._is_settled() and self.gap > _EARLY_REVIEW * self._aim:
-            yield from self._descend(_EARLY_REVIEW * self._aim)
-        yield from self._review()
+    def _solve(self) -> Requesting[Solution]:
+        """Solve blocks until the active gap is within the aim, unshrink, check, and repeat."""
+        yield from self._admit_in_portions()
+        if not self._is_settled() and self.gap > _EARLY_UNSHRINKING * self._aim:
+            yield from self._solve_blocks_until(_EARLY_UNSHRINKING * self._aim)
+        yield from self._unshrink()
         while True:
-            while self.active.has_parked or not self._is_settled():
+            while self.active.is_shrunk or not self._is_settled():
                 if self._wants_remedy and not self._is_settled():
                     yield from self._remedy()
-                yield from self._descend(0.0)
-                yield from self._review()
+                yield from self._solve_blocks_until(0.0)
+                yield from self._unshrink()
             self._checks += 1
             solution = yield from self._check(is_last=self._checks == _CHECKS)
             if solution.status != Status.RUNNING:
                 return solution
             # From exact errors, a small correction in float32 is rounded far less than the fit was.
-            self.is_exact |= self.crawl.is_crawling or self._checks > 1
+            self.is_exact |= self.progress.is_slow or self._checks > 1
 
-    def _account(self, changed: Indices, change: Floats, *, is_review: bool = False) -> None:
+    def _account(self, changed: Indices, change: Floats, *, is_unshrinking: bool = False) -> None:
+        """Add the rounding of one update of the errors to the estimate of their drift."""
         if not self.is_exact or self.drift.is_float64:
-            (self.drift.catch_up if is_review else self.drift.add)(changed, change)
+            (self.drift.catch_up if is_unshrinking else self.drift.add)(changed, change)
 
-    def _admit(self, backlogs: list[Backlog], *, is_patient: bool = False) -> Course[None]:
-        products = self.products.each(backlogs, is_exact=self.is_exact, is_patient=is_patient)
-        self.active.admit(backlogs, (yield from products))
+    def _admit(self, updates: list[PendingUpdate]) -> Requesting[None]:
+        products = self.products.each(updates, is_exact=self.is_exact)
+        self.active.admit(updates, (yield from products))
 
     @property
     def _wants_remedy(self) -> bool:
-        crawl = self.crawl
-        return crawl.wants_restart or (crawl.is_crawling and crawl.total_work > self._margin.due)
+        progress = self.progress
+        return progress.wants_restart or (
+            progress.is_slow and progress.total_work > self._margin.due
+        )
 
-    def _remedy(self) -> Course[None]:
+    def _remedy(self) -> Requesting[None]:
         """Give up if the margin has collapsed, or else restart if that is due."""
-        yield from self._review()
-        active, crawl, margin, problem = self.active, self.crawl, self._margin, self.problem
+        yield from self._unshrink()
+        active, progress, margin, problem = self.active, self.progress, self._margin, self.problem
         beta, errors = active.beta, active.errors
         errors[:] = yield from exact_errors(problem, beta, self.products)
-        if margin.has_collapsed(beta, errors, crawl.total_work):
+        if margin.has_collapsed(beta, errors, progress.total_work):
             self.status = Status.STALLED
-        elif crawl.wants_restart:
-            better = yield from crawl.restart(
+        elif progress.wants_restart:
+            better = yield from progress.restart(
                 problem, beta, errors, self.products, aim=self._aim, most_work=margin.most_work
             )
             if better is not None:
                 active.move(np.arange(len(beta)), problem, better[0])
                 errors[:] = better[1]
 
-    def _take_in_rows(self) -> Course[None]:
+    def _admit_in_portions(self) -> Requesting[None]:
         """Grow the problem from a random sample of its rows.
 
         A sample gives roughly the right function at little cost. Against it most later rows are
-        plainly no support vectors, and are parked at once.
+        plainly no support vectors, and are shrunk at once.
         """
         active, count = self.active, len(self.problem.sample)
         started = np.flatnonzero(self.problem.start)
         self._account(started, self.problem.start[started])
         if len(started) or not self.settings.shrinking or count <= 2 * _FIRST_ROWS:
-            yield from self._admit([active.newcomers(np.arange(count))])
+            yield from self._admit([active.from_scratch(np.arange(count))])
             return
-        order = np.argsort(lottery(self.problem.sample))
+        order = np.argsort(working_set.row_hash(self.problem.sample))
         seen, arriving = 0, _FIRST_ROWS
         while True:
-            # A small remainder is not worth a turn of its own.
-            stop = count if seen + 1.5 * arriving > count else seen + arriving
+            stop = min(seen + arriving, count)
             newcomers = np.sort(order[seen:stop])
-            yield from self._admit([active.newcomers(newcomers)])
+            yield from self._admit([active.from_scratch(newcomers)])
             if stop == count:
                 return
             self._measure()
-            yield from self._descend(_ADMISSION_PROGRESS * self.gap)
+            yield from self._solve_blocks_until(_ADMISSION_PROGRESS * self.gap)
             rate = max(int(np.count_nonzero(active.all_beta[newcomers])), 1) / len(newcomers)
             seen = stop
-            arriving = int(min(max(_ARRIVALS / rate, seen / 16), _GROWTH * seen))
+            arriving = int(min(max(_NEW_VECTORS / rate, seen / 16), _GROWTH * seen))
 
-    def _review(self) -> Course[None]:
-        """Bring every parked variable up to date and back."""
-        if self.active.has_parked:
-            backlogs = self.active.release()
-            self._account(backlogs[-1].changed, backlogs[-1].change, is_review=True)
-            yield from self._admit(backlogs, is_patient=True)
+    def _unshrink(self) -> Requesting[None]:
+        """Bring every shrunk variable up to date, and make it active again."""
+        if self.active.is_shrunk:
+            updates = self.active.unshrink()
+            self._account(updates[-1].changed, updates[-1].change, is_unshrinking=True)
+            yield from self._admit(updates)
 
     def _measure(self) -> None:
         """Find the active variables' gap, and the gap to aim for."""
@@ -184,7 +188,7 @@ class Track:
         self._ends = ends = optimality.extremes(active.errors, active.masks)
         self.gap = float(ends.gap)
         offsets = ends.middle
-        # The verdict's offsets cost more, and can give nu-SVC a smaller unit than these.
+        # The offsets that `conclude` uses cost more, and can give nu-SVC a smaller unit.
         if self._checks and self.problem.margin.any():
             offsets = optimality.offsets(active.problem, active.beta, active.errors)
         self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
@@ -205,24 +209,25 @@ class Track:
         self._measure()
         if self.status == Status.RUNNING and self.gap > self._aim:
             limit = self.settings.limit_reached(self.steps)
-            self.status = Status.STALLED if self.crawl.has_stalled else limit
-        needs_float64 = self.crawl.is_crawling and not self.is_exact
+            self.status = Status.STALLED if self.progress.has_stalled else limit
+        needs_float64 = self.progress.is_slow and not self.is_exact
         return self.status != Status.RUNNING or self.gap <= self._aim or needs_float64
 
-    def _descend(self, enough: float) -> Course[None]:
+    def _solve_blocks_until(self, enough: float) -> Requesting[None]:
         """Solve blocks until the active gap is settled or is `enough`."""
         for blocks in itertools.count():
             if self._is_settled() or (blocks and (self.gap <= enough or self._wants_remedy)):
                 return
             self.settings.report(0, self.gap / (self._unit or 1))
             if self.settings.shrinking:
-                working_set.shrink(self.active, self._ends)
+                self.active.shrink(self._ends)
             yield from self._solve_block(enough)
 
-    def _solve_block(self, enough: float) -> Course[None]:
-        active, crawl = self.active, self.crawl
-        places = working_set.choose_block(
-            active, self._ends, self._recent, last_steps=self._last_steps, is_frugal=self._is_frugal
+    def _solve_block(self, enough: float) -> Requesting[None]:
+        """Choose a working set, have the inner loop solve it, and update the active errors."""
+        active, progress = self.active, self.progress
+        places = working_set.choose(
+            active, self._ends, last_steps=self._last_steps, keeps_small=self._keeps_blocks_small
         )
         part = active.problem.take(places)._replace(start=active.beta[places])
         # Only differences within a group matter, and float32 resolves them best near zero.
@@ -233,10 +238,10 @@ class Track:
         is_last = is_all and not self.problem.margin.any()
         size = fitting(len(places), working_set.BLOCK_SIZES)
         floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
-        limit = crawl.step_limit(size, int(optimality.is_free(part, part.start).sum()))
+        limit = progress.step_limit(size, int(optimality.is_free(part, part.start).sum()))
         allowed = int(min(limit, self.settings.max_steps - self.steps))
-        block = Block(part, errors, 0.0, floor, allowed, crawl.is_crawling)
-        solved: Solved = yield Request(block, self.is_exact)
+        block = Block(part, errors, 0.0, floor, allowed, progress.is_slow)
+        solved: SolvedBlock = yield Request(block, self.is_exact)
         self.steps, self._last_steps = self.steps + solved.steps, solved.steps
         beta, new_errors = solved.beta, solved.errors
         if not np.isfinite(new_errors).all():
@@ -247,35 +252,35 @@ class Track:
         if solved.steps == limit and solved.matrix is not None:
             free = int(optimality.is_free(part, beta).sum())
             beta, new_errors = polish.polish(solved.matrix, part, beta, new_errors)
-            crawl.record_polish(free, free - int(optimality.is_free(part, beta).sum()))
+            progress.record_polish(free, free - int(optimality.is_free(part, beta).sum()))
         gain = float(((beta - part.start) * (errors + new_errors)).sum()) / 2
-        crawl.record(size, solved.steps, gap=self.gap, gain=gain)
+        progress.record(size, solved.steps, gap=self.gap, gain=gain)
         changed, change = active.move(places, part, beta)
         self._note(active.all_beta)
-        self._recent[:] = False
-        self._recent[changed] = True
         self._account(changed, change)
         active.errors[places] = new_errors + offsets
         if not is_all:
             yield from self._update_outside(places, changed, change)
 
-    def _update_outside(self, places: Indices, changed: Indices, change: Floats) -> Course[None]:
+    def _update_outside(
+        self, places: Indices, changed: Indices, change: Floats
+    ) -> Requesting[None]:
         """Bring up to date the active errors that are not at a block's `places`."""
         is_outside = np.ones(len(self.active.members), bool)
         is_outside[places] = False
-        outside = Backlog(self.active.members[is_outside], changed, change)
-        self.crawl.record_product(len(outside.variables) * len(changed))
+        outside = PendingUpdate(self.active.members[is_outside], changed, change)
+        self.progress.record_product(len(outside.variables) * len(changed))
         self.active.errors[is_outside] -= yield from self.products.one(
             outside, is_exact=self.is_exact
         )
 
-    def _check(self, *, is_last: bool) -> Course[Solution]:
-        """Recompute in float64 every error that could decide the verdict, and give it.
+    def _check(self, *, is_last: bool) -> Requesting[Solution]:
+        """Recompute in float64 every error that could decide convergence, and judge the result.
 
         If the problem is still open it goes on with those variables active.
         """
         active, problem, tol = self.active, self.problem, self.settings.tol
-        beta, errors = active.beta, active.errors  # all are active after a review
+        beta, errors = active.beta, active.errors  # All are active after an unshrinking.
         floor = gap_rounding(problem, self.drift.scale, beta)
         is_known = np.zeros(len(beta), bool)
         if self.status == Status.NONFINITE:
@@ -293,7 +298,7 @@ class Track:
             fresh = np.flatnonzero((doubt | is_bound) & ~is_known)
             if not len(fresh):
                 break
-            product = yield from self.products.one(active.newcomers(fresh), is_exact=True)
+            product = yield from self.products.one(active.from_scratch(fresh), is_exact=True)
             exact = problem.target[fresh] - product
             self.drift.recomputed(fresh, exact - errors[fresh])
             errors[fresh], is_known[fresh] = exact, True
@@ -307,5 +312,5 @@ class Track:
             # Only its uncertainty kept this gap from passing, so alone it would mislead.
             solution = solution._replace(gap=solution.gap + floor / self._unit)
         if solution.status == Status.RUNNING:
-            active.park(is_known | (working_set.pressure(active, self._ends) >= 0))
+            active.shrink_to(is_known | (active.violations(self._ends) >= 0))
         return solution

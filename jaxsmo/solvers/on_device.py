@@ -3,17 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from jaxsmo._util.arrays import capacity, is_sparse
-from jaxsmo.engines.cpu.sparse import sparse_cost
+from jaxsmo._util.arrays import capacity
 from jaxsmo.engines.device.stretches import Run, row_count
-from jaxsmo.engines.device.supply import can_supply, supply
+from jaxsmo.engines.device.supply import supply
 from jaxsmo.engines.device.target import target_for
 from jaxsmo.engines.source import Source
-from jaxsmo.engines.tuning import CPU
 from jaxsmo.qp.problem import DualProblem, in_float64
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers.ill_conditioned.progress import PROBLEM_STEPS
@@ -26,26 +23,8 @@ _RUN_VARIABLES = 1 << 22
 _STRETCH_SECONDS = 0.25
 # Rounds in a stretch. They rise by steps and stay few, since later ones may each cost more.
 _FIRST_ROUNDS, _GROWTH, _MOST_ROUNDS = 8, 8, 1024
-# Nanoseconds of kernel values on a CPU, below which a fit is over before an accelerator's launches
-# and its slower steps are. A problem is taken to have at most so many support vectors.
-_WORTH_ACCELERATOR, _USUAL_VECTORS = 2e7, 1500
-# A small problem may take the steps of one of this size before it counts as crawling.
+# A small problem may take the steps of one of this size before it counts as slow.
 _SMALLEST = 256
-
-
-def suits(source: Source, settings: Settings) -> bool:
-    """Whether the engine is asked for, or is the default here, and can get the kernel's values."""
-    backend = source.backend
-    is_default = backend.platform == "gpu" or (backend.is_cpu and backend.is_split)
-    is_wanted = settings.solver == "device" or (settings.solver == "auto" and is_default)
-    return is_wanted and can_supply(source, settings.cache_bytes)
-
-
-def repays_accelerator(X: Any, sizes: list[int]) -> bool:
-    """Whether problems of so many variables over these host rows are too much work for a CPU."""
-    shape = getattr(X, "shape", (0, 0))
-    cost = sparse_cost(X) if is_sparse(X) else CPU.value_cost + CPU.column_cost * np.prod(shape[1:])
-    return bool(cost * sum(size * min(size, _USUAL_VECTORS) for size in sizes) > _WORTH_ACCELERATOR)
 
 
 def _runs(problems: dict[int, DualProblem], lengths: dict[int, int]) -> Iterator[list[int]]:
@@ -106,7 +85,7 @@ def solve(
     solutions = {}
     for numbers in _runs(problems, lengths):
         own = [problems[number] for number in numbers]
-        crawl = (PROBLEM_STEPS * max(len(problem.sample), _SMALLEST) for problem in own)
+        slow = (PROBLEM_STEPS * max(len(problem.sample), _SMALLEST) for problem in own)
         run = Run(
             backend,
             target,
@@ -114,7 +93,7 @@ def solve(
             own,
             scale=source.rounding_scale,
             tol=settings.tol,
-            max_steps=[int(min(steps + 1, settings.max_steps, 2**30)) for steps in crawl],
+            max_steps=[int(min(steps + 1, settings.max_steps, 2**30)) for steps in slow],
             may_shrink=settings.shrinking,
         )
         _drive(run, numbers, settings)

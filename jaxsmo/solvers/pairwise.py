@@ -19,9 +19,10 @@ from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.qp.solution import Solution, Status, conclude
 from jaxsmo.runtime.backend import Backend
 from jaxsmo.solvers import batch
+from jaxsmo.solvers.plan import plan_fit
 from jaxsmo.solvers.settings import Settings, ignore_progress
 
-# Proposals, in all and for each variable, after which pair steps from the host are crawling.
+# After so many proposals, and so many more for each variable, the block driver takes over.
 _PROPOSALS, _PROPOSALS_PER_VARIABLE = 2_000, 50
 # Up to this size the whole kernel matrix costs less than a call for each of its rows.
 _WHOLE_BYTES = 1 << 28
@@ -81,8 +82,8 @@ class State:
     def padded_problem(self) -> DualProblem:
         """The problem on the device, at a size that other problems share."""
         problem = self.view.problem
-        lanes = stack([problem], 1, bucket(len(problem.sample), 128), np.float64)
-        return self.source.exact.backend.put(DualProblem(*(part[0] for part in lanes)))
+        single = stack([problem], 1, bucket(len(problem.sample), 128), np.float64)
+        return self.source.exact.backend.put(DualProblem(*(part[0] for part in single)))
 
 
 @dataclass
@@ -189,6 +190,15 @@ class PairwiseSMO:
         if state.status == Status.RUNNING:
             limit = state.settings.limit_reached(state.steps)
             _end(state, limit if state.proposals_left > 0 else Status.MAX_STEPS)
+
+
+def solve(
+    source: Source, problems: list[DualProblem], settings: Settings, driver: PairwiseSMO
+) -> list[Solution]:
+    """Solve an estimator's problems in turn. The other paths verify and finish each."""
+    settings.explain(str(plan_fit(source, problems, settings)[0]))
+    settings = replace(settings, solver="block", explain=ignore_progress)
+    return [driver.run(driver.start(source, problem, settings)).solution for problem in problems]
 
 
 def _end(state: State, status: Status) -> None:

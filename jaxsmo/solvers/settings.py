@@ -22,13 +22,23 @@ class Settings:
     deadline: float = math.inf  # on the clock of `time.monotonic`
     cache_bytes: int = 1 << 30
     shrinking: bool = True
-    solver: str = "auto"  # or "block" or "device"
+    solver: str = "auto"  # or "block", "device" or "pairwise"
     # Called with the number of problems that have just finished, and a current gap.
     report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and its latest β.
     note: Callable[[int, Floats], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and the block driver's solution. It may raise to end them all.
     finish: Callable[[int, Solution], None] = field(default=ignore_progress, compare=False)
+    # Called with a sentence about each path that is taken, and why.
+    explain: Callable[[str], None] = field(default=ignore_progress, compare=False)
+
+    def published(self, ends: dict[int, Solution]) -> dict[int, Solution]:
+        """Tell `note` and `report` about some numbered solutions, and return them."""
+        for number, end in ends.items():
+            self.note(number, end.beta)
+        gaps = [float(end.gap) for end in ends.values() if end.status == Status.CONVERGED]
+        self.report(len(gaps), max(gaps, default=math.inf))
+        return ends
 
     @property
     def steps_allowed(self) -> float:

@@ -1,72 +1,60 @@
-"""Problems small enough to be one block: solved and judged in float64, many to a call."""
+"""Small problems, whose variables all fit in one working set. They need no decomposition.
 
-import itertools
-from collections import defaultdict
+Each is solved and judged in float64 by one run of the inner loop, and many share a call. One that
+converges too slowly for that comes back as `RUNNING`, and the block driver takes it over.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
 from jaxsmo._util.arrays import Floats
-from jaxsmo.engines.blocks import Block, Lanes, are_alike, padded_size
-from jaxsmo.engines.cpu.store import SIDE
+from jaxsmo._util.threads import free_cores, mapper
+from jaxsmo.engines import blocks, tiny
+from jaxsmo.engines.cpu.sharing import stored_if_cheaper
 from jaxsmo.engines.source import Source
-from jaxsmo.gram.base import Gram
+from jaxsmo.engines.tuning import HOST_DRIVERS
 from jaxsmo.qp.problem import DualProblem
-from jaxsmo.qp.rounding import gap_rounding
-from jaxsmo.qp.solution import AIM, Solution, conclude, unstacked
+from jaxsmo.qp.solution import AIM, Solution, conclude_from_fresh_errors, unstacked
 from jaxsmo.solvers.ill_conditioned.progress import BLOCK_STEPS
 from jaxsmo.solvers.settings import Settings
 
-WHOLE_SIZES = (128, 256, 384, 512, 768, 1024, 1280, 1536)
-# Problems over the same rows that repay computing all of their values.
-_SHARERS = 3
+
+def _step_limit(size: int, settings: Settings) -> int:
+    return int(min(BLOCK_STEPS * size, settings.steps_allowed))
 
 
-def is_small(source: Source, count: int) -> bool:
-    """Whether so many variables can be solved whole. For more, blocks need fewer values."""
-    return count <= WHOLE_SIZES[-1] or (count <= SIDE and source.exact.is_narrow)
+def solve(
+    source: Source, problems: dict[int, DualProblem], settings: Settings
+) -> dict[int, Solution]:
+    """Solve problems that share the kernel of `source`."""
+    lengths = {number: len(problem.sample) for number, problem in problems.items()}
+    calls = blocks.into_calls(source.exact.backend, lengths, are_whole=True)
+    values = sum(len(call.numbers) * call.size**2 for call in calls)
+    gram = stored_if_cheaper(source, list(problems.values()), values, settings.cache_bytes)
+    scale, tol = source.rounding_scale, settings.tol
+
+    def solve_call(call: blocks.Call) -> dict[int, Solution]:
+        own, limit = [problems[number] for number in call.numbers], _step_limit(call.size, settings)
+        batch, end, _ = blocks.solve(
+            gram, [blocks.Block(p, None, AIM * tol, 0, limit) for p in own], call
+        )
+        with np.errstate(all="ignore"):  # An unbounded problem ends with infinities.
+            judged = conclude_from_fresh_errors(
+                batch, end.beta, end.errors, scale=scale[batch.sample], tol=tol, steps=end.steps
+            )
+        return settings.published(dict(zip(call.numbers, unstacked(judged, own), strict=True)))
+
+    is_long = sum(length**2 for length in lengths.values()) > HOST_DRIVERS.threaded_values
+    with mapper(min(free_cores(source.workers), len(calls)) if is_long else 1) as each:
+        return {number: end for ends in each(solve_call, calls) for number, end in ends.items()}
 
 
-def by_size(gram: Gram, problems: dict[int, DualProblem]) -> dict[int, list[int]]:
-    """Group the numbers of small problems by their padded size."""
-    groups: dict[int, list[int]] = defaultdict(list)
-    for number, problem in problems.items():
-        groups[padded_size(gram.backend, len(problem.sample), WHOLE_SIZES)].append(number)
-    if gram.is_narrow:  # a short problem costs no more in a long lane, so it fills a spare one
-        for longer, size in itertools.combinations(sorted(groups, reverse=True), 2):
-            spare = -len(groups[longer]) % (SIDE // longer)
-            groups[longer] += groups[size][:spare]
-            del groups[size][:spare]
-    return {size: numbers for size, numbers in groups.items() if numbers}
-
-
-def solve_whole(
-    gram: Gram,
-    scale: Floats,
-    count: int,
-    size: int,
-    problems: list[DualProblem],
-    settings: Settings,
-) -> list[Solution]:
-    """Solve problems of at most `size` variables, `count` to a call.
-
-    One that is not done has status `RUNNING`.
-    """
-    solutions: list[Solution] = []
-    samples, lanes = [problem.sample for problem in problems], None
-    for first in range(0, len(problems), count):
-        some = problems[first : first + count]
-        if lanes is None or not are_alike(samples[first - count : first + count]):
-            if lanes is not None:
-                lanes.close()
-            is_common = len(samples[first:]) >= _SHARERS and are_alike(samples[first:][:_SHARERS])
-            lanes = Lanes(gram, samples[first:][:count], count, size, is_complete=is_common)
-        most = int(min(BLOCK_STEPS * size, settings.steps_allowed))
-        batch, end = lanes.solve([Block(p, None, AIM * settings.tol, 0.0, most) for p in some])
-        beta, errors, steps = end[:3]
-        with np.errstate(all="ignore"):  # an unbounded problem ends with infinities
-            floor = gap_rounding(batch, scale[batch.sample], beta)
-            ends = conclude(batch, beta, errors, tol=settings.tol, rounding=floor, steps=steps)
-        solutions += unstacked(ends, some)
-    if lanes is not None:
-        lanes.close()
-    return solutions
+def solve_and_score(
+    source: Source, elements: list[tiny.Element], settings: Settings
+) -> Iterator[tuple[Solution, Floats]]:
+    """Yield the solutions of a search's tiny problems, each with its Kβ at the scored rows."""
+    size = tiny.padded_size(source.backend, elements)
+    for results in tiny.solve(source, elements, size, settings.tol, _step_limit(size, settings)):
+        settings.report(len(results), max(float(end.gap) for end, _ in results))
+        yield from results

@@ -13,29 +13,29 @@ _PROBES = 16
 
 
 class Drift:
-    """Tracks the rounding that updates in the working dtype have put into a problem's errors."""
+    """Estimates the rounding that updates in the working dtype have put into a problem's errors."""
 
     def __init__(self, scale: Floats, dtype: type[np.floating]) -> None:
         self.scale, self._epsilon = scale, float(np.finfo(dtype).eps)
         self.is_float64 = dtype is np.float64
         self._usual_scale = float(scale.mean())
         self._safety = _SAFETY
-        # In units of epsilon: what each error held at the last check, and what all got since.
-        self._held, self._travelled = np.zeros_like(scale), 0.0
+        # In units of epsilon: each error's rounding at the last check, and what all gained since.
+        self._held, self._recent = np.zeros_like(scale), 0.0
         self._checked_beta = np.zeros_like(scale)
 
     def add(self, variables: Indices, change: Floats) -> None:
         """Account for one update of the errors."""
-        self._travelled = float(np.hypot(self._travelled, spread(self.scale[variables], change)))
+        self._recent = float(np.hypot(self._recent, spread(self.scale[variables], change)))
 
     def catch_up(self, variables: Indices, change: Floats) -> None:
-        """Account for one update of parked errors, in place of those that they missed."""
-        self._travelled = max(self._travelled, float(spread(self.scale[variables], change)))
+        """Account for one update of shrunk errors, in place of those that they missed."""
+        self._recent = max(self._recent, float(spread(self.scale[variables], change)))
 
     @property
     def typical(self) -> float:
         """The usual error of a variable that the last check recomputed."""
-        return self._epsilon * self._travelled * self._usual_scale
+        return self._epsilon * self._recent * self._usual_scale
 
     @property
     def usual_doubt(self) -> float:
@@ -44,8 +44,8 @@ class Drift:
 
     def begin_check(self, beta: Floats) -> None:
         # A kernel value is rounded the same way each time, so the net change counts as well.
-        recent = np.hypot(self._travelled, spread(self.scale, beta - self._checked_beta))
-        self._held, self._travelled, self._checked_beta = self._held + recent, 0.0, beta.copy()
+        recent = np.hypot(self._recent, spread(self.scale, beta - self._checked_beta))
+        self._held, self._recent, self._checked_beta = self._held + recent, 0.0, beta.copy()
 
     def bounds(self) -> Floats:
         """Return the (m,) bound on each error's rounding, during a check."""

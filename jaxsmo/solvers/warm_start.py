@@ -1,7 +1,8 @@
-"""Solves paths of problems over one kernel: each point starts from the solution of the last.
+"""Solves the fits of a search that share a kernel, along paths of rising C.
 
-That solution also tells which rows can matter, so a point is solved on those alone. The rows left
-out are then checked, and any that belong in the solution join the next attempt.
+Each point of a path starts from the solution before it. That solution also tells which variables
+can matter, so the point is solved on those alone, which usually makes it a small problem. The
+variables that were left out are then checked, and any that violate join the next attempt.
 """
 
 from collections import defaultdict
@@ -12,221 +13,181 @@ import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices, rounded_up
 from jaxsmo.core.loops import WINDOW
+from jaxsmo.engines.blocks import largest_whole_problem
 from jaxsmo.engines.source import Source
 from jaxsmo.gram.base import MatVec, merged
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
-from jaxsmo.solvers import on_device
-from jaxsmo.solvers.settings import Settings
-from jaxsmo.solvers.small import is_small
 
-Engine = Callable[[list[DualProblem], Settings], list[Solution]]
+# Solves and verifies a batch of problems over the source's rows.
+Solver = Callable[[list[DualProblem]], list[Solution]]
 
-# Places in a part beyond the last point's support vectors, for rows that enter the margin.
-_SPARE_PLACES = 160
-# A problem with nothing to start from begins on this many variables, if its size is in this range.
-# A smaller one is solved as quickly whole, and the engine samples a larger one itself.
-_SEED, _SEEDED = 512, range(1025, 4097)
-# Attempts on a part of the rows, after which the engine gets the whole problem.
+# An attempt has room for this many variables that are not yet support vectors or violators.
+_SPARE_VARIABLES = 160
+# A problem with nothing to start from begins on a sample of its variables, if its size is in this
+# range. A smaller one is solved as quickly whole, and the block driver samples a larger one itself.
+_SAMPLE, _SAMPLED_SIZES = 512, range(1025, 4097)
+# After this many attempts on a subset of its variables, a problem is solved on all of them.
 _ATTEMPTS = 6
-# Steps for each variable after which a second attempt would cost more than parts save.
-_CRAWLING_STEPS = 30
-# A fast product is trusted to within this many epsilons of the sum of its terms' sizes.
-_SAFETY = 4.0
 
 
 @dataclass(slots=True)
 class Point:
-    """The problems of one fit, and what solving them gives."""
+    """The problems of one fit on a path, and what solving them gives."""
 
     problems: list[DualProblem]
     scored: Indices  # (h,) the rows whose `values` are wanted
-    position: float  # C, to which the boxes are proportional, or else a negative number
+    position: float  # C, to which the boxes are proportional, or else minus nu
     series: Hashable  # the same for paths that differ only in their fold
     solutions: list[Solution] = field(default_factory=list)
     values: list[Floats] = field(default_factory=list)  # (h,) each problem's Kβ at those rows
 
 
-def _room(source: Source, needed: int, count: int) -> int:
-    """Return the size of a part for `needed` of `count` variables, or 0 if it saves nothing."""
-    size: int = rounded_up(needed + _SPARE_PLACES, WINDOW)
-    return size if size < count and is_small(source, size) else 0
-
-
-class _Climber:
-    """One problem on its way to a solution, from that of the problem `below`."""
-
-    def __init__(
-        self, source: Source, problem: DualProblem, point: Point, below: "_Climber | None"
-    ) -> None:
-        self.source, self.problem, self.point, self.steps = source, problem, point, 0
-        self.is_done = False
-        self.solution: Solution  # the latest, which at first is the one below
-        self.errors: Floats | None = None  # (m,) under `solution`, in the fast precision
-        self.pending: MatVec | None = None  # what would give the errors, if they are wanted
-        self.part: Indices | None = None  # the variables of this attempt; `None` for all
-        if below is not None and below.solution.status == Status.CONVERGED:
-            self._follow(below)
-
-    def _follow(self, below: "_Climber") -> None:
-        problem, last, beta = self.problem, below.problem, below.solution.beta
-        vectors = int(np.count_nonzero(beta))
-        self.solution = below.solution
-        is_above = self.point.position != below.point.position  # or else beside it, in another fold
-        self.errors = below.errors if is_above else None
-        ratio = self.point.position / below.point.position
-        if is_above and not problem.start.any() and not (beta == last.upper + last.lower).any():
-            # With no variable at its bound, a wider box changes nothing.
-            self.solution, self.is_done = self.solution._replace(steps=np.asarray(0)), True
-            return
-        if self.errors is None and _room(self.source, vectors, len(problem.sample)):
-            self.pending = MatVec(problem.sample, *merged(last.sample, beta))
-        if not is_above:
-            beta = np.bincount(last.sample, beta, problem.sample.max() + 1)[problem.sample]
-        is_scaled = self.point.position > 0 and np.isfinite(ratio)
-        self.problem = started_near(problem, ratio * beta if is_scaled else beta)
-
-    def pressure(self, errors: Floats) -> Floats:
-        """Return how strongly each variable at zero is pushed to leave it; negative if held."""
-        for members, offset in zip(self.problem.groups, self.solution.offsets, strict=True):
-            errors = errors - offset * members
-        return np.where(self.problem.upper > 0, errors, -errors)
-
-    def choose_part(self, *, may_seed: bool) -> None:
-        """Take the variables that are in the solution or nearest to it."""
-        self.part, count = None, len(self.problem.sample)
-        if self.errors is None:
-            if may_seed and count in _SEEDED and not self.problem.start.any():
-                self.part = np.arange(_SEED) * count // _SEED
-        elif self.solution.steps <= _CRAWLING_STEPS * count:
-            pressure = np.where(self.problem.start != 0, np.inf, self.pressure(self.errors))
-            if size := _room(self.source, int(np.count_nonzero(pressure > 0)), count):
-                self.part = np.sort(np.argpartition(pressure, -size)[-size:])
-
-    def accept(self, end: Solution) -> None:
-        """Take in the engine's solution of the part."""
-        sample, self.errors = self.problem.sample, None
-        beta = np.zeros(len(sample))
-        if end.status == Status.CONVERGED:  # any other is never used, and may not be finite
-            beta[slice(None) if self.part is None else self.part] = end.beta
-        self.steps += int(end.steps)
-        self.solution = end._replace(beta=beta, steps=np.asarray(self.steps))
-        self.is_done = self.part is None or end.status != Status.CONVERGED
-        if not self.is_done:
-            self.problem = self.problem._replace(start=beta)
-            self.pending = MatVec(sample, *merged(sample, beta))
-
-
 @dataclass
-class Paths:
-    """Solves points over `source` with an `engine` for that source."""
+class _Attempts:
+    """One problem on its way to a solution. The variables outside `subset` stay at zero."""
 
-    source: Source
-    engine: Engine
-    settings: Settings
-    may_warm_start: bool
+    problem: DualProblem
+    solution: Solution | None = None  # the latest, which at first is that of another problem
+    solved_rows: Indices | None = None  # the `sample` of the problem that it solves
+    errors: Floats | None = None  # (m,) this problem's, under that solution
+    subset: Indices | None = None  # `None` means all the variables
+    steps: int = 0
+    is_done: bool = False
 
-    @property
-    def _is_cold(self) -> bool:
-        # One call, whose problems all share a cache or a device, gains more than warm starts do.
-        is_shared = self.source.is_expensive or on_device.suits(self.source, self.settings)
-        return is_shared or not self.may_warm_start
+    def followed_by(self, problem: DualProblem, ratio: float) -> "_Attempts":
+        """Start a problem from this solution. It has `ratio` times the C, or is of another fold."""
+        last, end = self.problem, self.solution
+        if end is None or end.status != Status.CONVERGED:
+            return _Attempts(problem)
+        if not np.array_equal(problem.sample, last.sample):
+            beta = np.bincount(last.sample, end.beta, problem.sample.max() + 1)[problem.sample]
+            return _Attempts(started_near(problem, ratio * beta), end, last.sample)
+        if not problem.start.any() and not (end.beta == last.upper + last.lower).any():
+            # No variable is at its upper bound, so a larger C changes nothing.
+            end = end._replace(steps=np.asarray(0))
+            return _Attempts(problem, end, last.sample, self.errors, is_done=True)
+        return _Attempts(started_near(problem, ratio * end.beta), end, last.sample, self.errors)
 
-    def solve(self, paths: list[list[Point]]) -> None:
-        """Fill in every point. A path's points ascend, and differ only in their boxes or sums."""
-        if self._is_cold:
-            self._solve_together(paths)
-        else:
-            self._solve_in_turns(paths)
-        # Points that score the same rows have most of their support vectors in common.
-        by_rows = defaultdict(list)
-        for point in (point for path in paths for point in path):
-            for problem, end in zip(point.problems, point.solutions, strict=True):
-                product = MatVec(point.scored, *merged(problem.sample, end.beta))
-                by_rows[point.scored.tobytes()].append((point, product))
-        for requests in by_rows.values():
-            found = self.source.exact.times_each([product for _, product in requests])
-            for (point, _), values in zip(requests, found, strict=True):
-                point.values.append(values)
+    def violations(self) -> Floats:
+        """Return how far each variable at zero violates the KKT conditions, negative if not."""
+        assert self.solution is not None and self.errors is not None
+        excess = self.errors - (self.solution.offsets[:, None] * self.problem.groups).sum(0)
+        return np.asarray(np.where(self.problem.upper > 0, excess, -excess))
 
-    def _solve_together(self, paths: list[list[Point]]) -> None:
-        # In this order, problems over the same rows are neighbours and share one matrix.
-        climbers = [
-            _Climber(self.source, point.problems[place], point, None)
-            for path in paths
-            for place in range(len(path[0].problems))
-            for point in path
-        ]
-        self._settle(climbers)
+    def choose_subset(self, largest: int) -> DualProblem:
+        """Return the problem on its likeliest support vectors, if `largest` variables hold them."""
+        self.subset = None
+        count = len(self.problem.sample)
+        if self.solution is None and count in _SAMPLED_SIZES and not self.problem.start.any():
+            self.subset = np.arange(_SAMPLE) * count // _SAMPLE
+        elif self.errors is not None:
+            scores = np.where(self.problem.start != 0, np.inf, self.violations())
+            size = rounded_up(np.count_nonzero(scores > 0) + _SPARE_VARIABLES, WINDOW)
+            if size < count and size <= largest:
+                self.subset = np.sort(np.argpartition(scores, -size)[-size:])
+        return self.problem if self.subset is None else self.problem.take(self.subset)
 
-    def _solve_in_turns(self, paths: list[list[Point]]) -> None:
-        # Of paths that differ in their fold, one goes first and the others start from it.
-        leaders = {(path[0].series, path[0].position): n for n, path in enumerate(paths)}
-        turns: list[dict[int, tuple[Point, int]]] = [{} for _ in range(max(map(len, paths)) + 1)]
-        for number, (first, *rest) in enumerate(paths):
-            leader = leaders[first.series, first.position]
-            turns[number != leader][number] = first, leader
-            for turn, point in zip(turns[2:], rest, strict=False):
-                turn[number] = point, number
-        tops: dict[int, list[_Climber]] = {}
-        for turn in turns:
-            for number, (point, guide) in turn.items():
-                below = tops.get(guide, [])
-                is_alike = len(below) == len(point.problems)
-                tops[number] = [
-                    _Climber(self.source, problem, point, below[place] if is_alike else None)
-                    for place, problem in enumerate(point.problems)
-                ]
-            self._settle([climber for number in turn for climber in tops[number]])
+    def accept(self, end: Solution) -> bool:
+        """Take in the subset's solution, and return whether the other variables need a check."""
+        beta, self.errors = np.zeros(len(self.problem.sample)), None
+        self.steps += int(end.steps)
+        if is_converged := end.status == Status.CONVERGED:  # Any other β may not even be finite.
+            beta[slice(None) if self.subset is None else self.subset] = end.beta
+        self.solution = end._replace(beta=beta, steps=np.asarray(self.steps))
+        self.problem, self.solved_rows = self.problem._replace(start=beta), self.problem.sample
+        return is_converged and self.subset is not None
 
-    def _settle(self, climbers: list[_Climber]) -> None:
-        """Solve each problem in full, and give its point the solution."""
-        self._find_errors(climbers)
-        for attempt in range(_ATTEMPTS + 1):
-            waiting = [climber for climber in climbers if not climber.is_done]
-            if not waiting:
-                break
-            for climber in waiting:
-                if attempt == _ATTEMPTS:
-                    climber.errors = None
-                climber.choose_part(may_seed=attempt == 0 and not self._is_cold)
-            parts = [c.problem if c.part is None else c.problem.take(c.part) for c in waiting]
-            for climber, end in zip(waiting, self.engine(parts, self.settings), strict=True):
-                climber.accept(end)
-            self._find_errors(waiting)
-            for climber in waiting:
-                if not climber.is_done:
-                    self._check(climber)
-        for climber in climbers:
-            climber.point.solutions.append(climber.solution)
+    def is_optimal(self) -> bool:
+        """Whether the subset's solution is the whole problem's.
 
-    def _find_errors(self, climbers: list[_Climber]) -> None:
-        products = {c: c.pending for c in climbers if c.pending is not None}
-        found = self.source.fast.times_each(list(products.values()))
-        for climber, values in zip(products, found, strict=True):
-            climber.errors, climber.pending = climber.problem.target - values, None
-
-    def _check(self, climber: _Climber) -> None:
-        """Accept a part's verified solution if every variable outside is held at zero.
-
-        Such variables cannot widen the gap, since the offsets lie between its ends.
+        A variable outside that does not violate cannot widen the gap, because the offsets lie
+        between the ends of the gap.
         """
-        problem, errors = climber.problem, climber.errors
-        assert errors is not None
-        if not optimality.has_free(problem, problem.start).all():
-            climber.errors = None  # without a free variable, all the rows decide the offset
-            return
-        is_outside = np.ones(len(errors), bool)
-        is_outside[climber.part] = False
-        scale = self.source.rounding_scale[problem.sample]
-        rounding = (
-            _SAFETY * np.finfo(self.source.fast.dtype).eps * np.abs(scale * problem.start).sum()
-        )
-        pressure = climber.pressure(errors)
-        doubtful = np.flatnonzero(is_outside & ~(pressure < -rounding * scale))
-        if len(doubtful) and not (pressure > rounding * scale)[doubtful].any():
-            values = self.source.expand(problem.sample[doubtful], problem.sample, problem.start)
-            errors[doubtful] = problem.target[doubtful] - values
-            pressure = climber.pressure(errors)
-        climber.is_done = bool((pressure[doubtful] <= 0).all())
+        if not optimality.has_free(self.problem, self.problem.start).all():
+            self.errors = None  # Without a free variable, all the rows decide the offset.
+            return False
+        assert self.subset is not None
+        return bool((np.delete(self.violations(), self.subset) <= 0).all())
+
+
+def _compute_errors(source: Source, states: list[_Attempts]) -> None:
+    """Give each problem its float64 errors under its latest solution."""
+    products = []
+    for state in states:
+        assert state.solution is not None and state.solved_rows is not None
+        terms = merged(state.solved_rows, state.solution.beta)
+        products.append(MatVec(state.problem.sample, *terms))
+    for state, values in zip(states, source.exact.times_each(products), strict=True):
+        state.errors = state.problem.target - values
+
+
+def _solve_in_attempts(source: Source, states: list[_Attempts], solver: Solver) -> None:
+    largest, states = largest_whole_problem(source.exact), [s for s in states if not s.is_done]
+
+    def could_use_errors(state: _Attempts) -> bool:
+        room = min(largest, len(state.problem.sample) - WINDOW) - _SPARE_VARIABLES
+        return state.solution is not None and bool(np.count_nonzero(state.solution.beta) <= room)
+
+    _compute_errors(source, [s for s in states if s.errors is None and could_use_errors(s)])
+    attempt = 0
+    while states:
+        attempt += 1
+        subsets = [state.choose_subset(largest * (attempt <= _ATTEMPTS)) for state in states]
+        states = [s for s, end in zip(states, solver(subsets), strict=True) if s.accept(end)]
+        _compute_errors(source, states)
+        states = [state for state in states if not state.is_optimal()]
+
+
+def solve_along(source: Source, paths: list[list[Point]], solver: Solver) -> None:
+    """Fill in every point. The points of a path ascend, and differ only in their boxes or sums."""
+    # Of the paths that differ only in their fold, one leads and the others start from it. A turn
+    # lists the points that are solved together, each with its path and the path that it follows.
+    leaders = {(path[0].series, path[0].position): number for number, path in enumerate(paths)}
+    turns: dict[int, list[tuple[Point, int, int]]] = defaultdict(list)
+    for number, (first, *rest) in enumerate(paths):
+        leader = leaders[first.series, first.position]
+        turns[int(number != leader)].append((first, number, leader))
+        for turn, point in enumerate(rest, 2):
+            turns[turn].append((point, number, number))
+    latest: dict[int, tuple[Point, list[_Attempts]]] = {}
+    for _, members in sorted(turns.items()):
+        for point, number, followed in members:
+            latest[number] = point, _started(point, *latest.get(followed, (point, [])))
+        _solve_in_attempts(source, [s for _, n, _ in members for s in latest[n][1]], solver)
+        for point, number, _ in members:
+            point.solutions = [s.solution for s in latest[number][1] if s.solution is not None]
+    _score(source, [point for path in paths for point in path])
+
+
+def _started(point: Point, last: Point, ends: list[_Attempts]) -> list[_Attempts]:
+    if len(ends) != len(point.problems):  # There is no last point, or its fold lacks a class.
+        return [_Attempts(problem) for problem in point.problems]
+    ratio = point.position / last.position
+    ratio = ratio if point.position > 0 and np.isfinite(ratio) else 1.0
+    return [end.followed_by(p, ratio) for end, p in zip(ends, point.problems, strict=True)]
+
+
+def solve_together(source: Source, paths: list[list[Point]], solver: Solver) -> None:
+    """Fill in every point by one call of the solver, with no warm starts."""
+    points = [point for path in paths for point in path]
+    ends = iter(solver([problem for point in points for problem in point.problems]))
+    for point in points:
+        point.solutions = [next(ends) for _ in point.problems]
+    _score(source, points)
+
+
+def _score(source: Source, points: list[Point]) -> None:
+    # Points that score the same rows have most of their support vectors in common.
+    by_rows = defaultdict(list)
+    for point in points:
+        for problem, end in zip(point.problems, point.solutions, strict=True):
+            # The β of a problem that did not converge is never used, and may not be finite.
+            beta = end.beta if end.status == Status.CONVERGED else np.zeros(len(end.beta))
+            product = MatVec(point.scored, *merged(problem.sample, beta))
+            by_rows[point.scored.tobytes()].append((point, product))
+    for requests in by_rows.values():
+        found = source.exact.times_each([product for _, product in requests])
+        for (point, _), values in zip(requests, found, strict=True):
+            point.values.append(values)

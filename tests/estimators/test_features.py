@@ -191,10 +191,11 @@ def test_a_batch_that_cannot_fit_is_refused_with_its_size(monkeypatch):
         SVC(multi_class="ovr").fit(X, np.arange(len(X)) % 800)
 
 
-def test_verbose_shows_a_bar_with_the_gap(capsys):
+def test_verbose_shows_the_path_and_a_bar_with_the_gap(capsys):
     SVC(verbose=True).fit(X, classes)
     shown = capsys.readouterr().err
     assert "3/3" in shown and "gap=" in shown
+    assert "running on the" in shown and "3 problems by the" in shown
 
 
 def test_importing_starts_no_back_end_and_fitting_changes_no_setting():

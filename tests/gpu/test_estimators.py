@@ -69,7 +69,7 @@ CALLS = {
     stored: ("_stretch _store Stored", [A100]),
     sparse_with_two_groups: ("_stretch Sparse", [T4]),
     precomputed_with_two_copies: ("_stretch Stored", [A100]),
-    block_driver: ("_solve_lanes", [T4]),
+    block_driver: ("solve_side_by_side", [T4]),
     search: ("_solve_all", [A100]),
     by_problem: ("_stretch Mesh", [T4]),
     by_rows: ("_stretch ByRows", [A100]),

@@ -14,7 +14,7 @@ from jaxsmo import SVC, SVR, NuSVC, fit_across_hosts
 from jaxsmo.engines.cpu import workspace
 from jaxsmo.engines.device.stretches import Run
 from jaxsmo.engines.several_hosts import exchange_any
-from jaxsmo.solvers import batch
+from jaxsmo.solvers import block
 from jaxsmo.solvers.settings import Settings
 from tests.spies import spy
 from tests.truth import true_gap
@@ -43,7 +43,7 @@ def shares(array):
 
 def devices():
     patch = pytest.MonkeyPatch()
-    runs, handed_over = spy(patch, Run, "__init__"), spy(patch, batch, "track_jobs")
+    runs, handed_over = spy(patch, Run, "__init__"), spy(patch, block, "solve")
     tall = generator.normal(size=(4000, 3))
     cases = [
         (NuSVC(nu=0.2, n_devices=-1), tall, tall[:, 0] > tall[:, 1] ** 2),

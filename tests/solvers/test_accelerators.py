@@ -25,7 +25,7 @@ from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.segments import Segments
 from jaxsmo.runtime.backend import HOST, Backend
 from jaxsmo.search.batches import Batch
-from jaxsmo.solvers import batch, on_device
+from jaxsmo.solvers import batch, plan
 from tests.pretence import Tensor, pretend, pretend_tensors
 from tests.spies import spy
 from tests.truth import true_gap
@@ -94,7 +94,7 @@ def test_programs_are_sound_for_the_platform(monkeypatch, device):
     ]
     for model, rows, labels in cases:
         assert_optimal(model.set_params(device=device), rows, labels)
-    assert {"_stretch", "_solve_lanes", "add_tile"} <= {name for name, *_ in programs}
+    assert {"_stretch", "solve_side_by_side", "add_tile"} <= {name for name, *_ in programs}
     lines = [line for text in programs.values() for line in text.splitlines()]
     products = [line for line in lines if "dot_general " in line]
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
@@ -208,17 +208,17 @@ def test_a_small_fit_runs_on_the_cpu_unless_a_device_is_chosen(gpu, nothing_set,
     SVC(device="gpu").fit(X, y)
     with jax.default_device(jax.devices()[0]):
         SVC().fit(X, y)
-    monkeypatch.setattr(on_device, "_WORTH_ACCELERATOR", 1e5)
+    monkeypatch.setattr(plan, "_WORTH_ACCELERATOR", 1e5)
     SVC().fit(X, y)
     assert [call.arguments[0].backend.platform for call in solves] == ["cpu", "gpu", "gpu", "gpu"]
 
 
 def test_only_much_work_repays_an_accelerator():
     wide, narrow = np.empty((0, 784)), np.empty((0, 10))
-    assert on_device.repays_accelerator(wide, [10_000])
-    assert on_device.repays_accelerator(narrow, [10_000] * 25)
-    assert not on_device.repays_accelerator(narrow, [10_000])
-    assert not on_device.repays_accelerator(wide, [100] * 100)
+    assert plan.repays_accelerator(wide, [10_000])
+    assert plan.repays_accelerator(narrow, [10_000] * 25)
+    assert not plan.repays_accelerator(narrow, [10_000])
+    assert not plan.repays_accelerator(wide, [100] * 100)
 
 
 def test_a_searchs_threads_and_cache_follow_its_device(gpu, nothing_set, monkeypatch):

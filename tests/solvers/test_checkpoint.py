@@ -17,9 +17,9 @@ signal = X[:, 0] * X[:, 1] + 0.3 * _r.normal(size=len(X))
 KILLED = """
 import os, sys
 import jaxsmo
-from jaxsmo.solvers.decomposition import Track
+from jaxsmo.solvers.decomposition import Decomposition
 from tests.solvers.test_checkpoint import X, signal
-Track._check = lambda self, is_last: os._exit(9)
+Decomposition._check = lambda self, is_last: os._exit(9)
 jaxsmo.SVC(C=10, checkpoint=sys.argv[1], checkpoint_interval=0).fit(X, signal > 0)
 """
 

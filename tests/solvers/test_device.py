@@ -19,8 +19,8 @@ from jaxsmo.engines.device import target
 from jaxsmo.engines.device.sparse import Sparse
 from jaxsmo.engines.device.stretches import Run
 from jaxsmo.engines.device.values import Computed, Stored
-from jaxsmo.solvers import batch, on_device
-from jaxsmo.solvers.ill_conditioned.progress import Crawl
+from jaxsmo.solvers import block, on_device
+from jaxsmo.solvers.ill_conditioned.progress import Progress
 from tests.spies import compilations, spy
 from tests.truth import kernel_matrix, true_gap
 
@@ -45,7 +45,7 @@ def small_working_sets(monkeypatch):
 @pytest.fixture
 def runs(monkeypatch):
     """The engine's runs, none of whose problems may be left to the block driver."""
-    handed_over = spy(monkeypatch, batch, "track_jobs")
+    handed_over = spy(monkeypatch, block, "solve")
     yield spy(monkeypatch, Run, "__init__")
     assert not handed_over
 
@@ -216,7 +216,7 @@ def test_an_interrupted_fit_resumes_from_its_checkpoint(monkeypatch, round_by_ro
 
 
 def test_an_ill_conditioned_problem_gets_the_block_drivers_remedies(monkeypatch):
-    ends, restarts = spy(monkeypatch, on_device, "solve"), spy(monkeypatch, Crawl, "restart")
+    ends, restarts = spy(monkeypatch, on_device, "solve"), spy(monkeypatch, Progress, "restart")
     model = svc(C=1e7, gamma=0.002).fit(X, y)
     assert ends[0].result[0].status == jaxsmo.Status.RUNNING and restarts
     assert model.converged_ and true_gap(model, X, y) <= model.tol

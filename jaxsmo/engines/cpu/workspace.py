@@ -20,7 +20,7 @@ from jaxsmo.qp.problem import DualProblem
 from jaxsmo.runtime.backend import Backend
 from jaxsmo.runtime.xla import as_one_kernel
 
-_MOST_LANES = SIDE // WINDOW
+_MOST_BLOCKS = SIDE // WINDOW
 
 
 class _Memo(NamedTuple):
@@ -32,37 +32,32 @@ class _Memo(NamedTuple):
 
 
 @dataclass
-class _Lane(Matrix):
-    """The values of the block at `span`, which stand `shift` places earlier in the `square`."""
+class _StoredBlock(Matrix):
+    """The kernel values of the block whose variables are at `span`."""
 
     square: Square
     span: Span
-    shift: Array
-
-    def _shifted(self, cut: Window) -> Window:
-        return cut._replace(first=cut.first - self.shift)
 
     def find_diagonal(self, store: Array) -> None:
         (_, reader, is_complete), first, stop = self.square, self.span.first, self.span.stop
 
         def stored(cut: Window, _: Array) -> AnyArray:
-            index = self._shifted(cut).first + jnp.arange(WINDOW, dtype=jnp.int32)
+            index = cut.first + jnp.arange(WINDOW, dtype=jnp.int32)
             return store.at[index, index].get(mode="promise_in_bounds")
 
         self.diagonal = Span(first, stop * is_complete).fill(self.diagonal, stored)
         if reader is not None:
             self.diagonal = Span(first, stop * (1 - is_complete)).fill(
-                self.diagonal, lambda cut, _: reader.diagonal(self._shifted(cut))
+                self.diagonal, lambda cut, _: reader.diagonal(cut)
             )
 
     def fetch(self, memo: Any, i: Array, is_wanted: Array | bool = True) -> Any:
-        reader, i = self.square.reader, i - self.shift
+        reader = self.square.reader
         if reader is None:
             return memo
 
         def read(memo: _Memo) -> _Memo:
             def read_window(cut: Window, store: Array) -> Array:
-                cut = self._shifted(cut)
                 return write(store, reader.values(i, cut), memo.used, cut.first)
 
             store = self.span.loop(read_window, memo.store)
@@ -72,10 +67,9 @@ class _Lane(Matrix):
         return lax.while_loop(lambda memo: is_wanted & (at(memo.slots, i) < 0), read, memo)
 
     def row(self, memo: _Memo | None, i: Array) -> Row:
-        i -= self.shift
         store, slot = (self.square.store, i) if memo is None else (memo.store, at(memo.slots, i))
         return lambda cut: lax.dynamic_slice(
-            store, (slot, self._shifted(cut).first), (1, cut.width), allow_negative_indices=False
+            store, (slot, cut.first), (1, cut.width), allow_negative_indices=False
         )[0]
 
     def effect(self, memo: Any, change: Array, out: Array) -> tuple[Any, Array]:
@@ -104,17 +98,17 @@ class _Work(NamedTuple):
 
     vectors: AnyArray  # (4, SIDE) lower, upper, start and errors
     groups: AnyArray  # (g, SIDE), or `None` for one: XLA aborts if a routine ignores an argument
-    scalars: AnyArray  # (_MOST_LANES, 4 + g) tol, floor, length, unit and margin
-    plan: AnyArray  # (6,) lanes, size, max_steps, is_whole, is_shared and is_complete
+    scalars: AnyArray  # (_MOST_BLOCKS, 4 + g) tol, floor, length, unit and margin
+    counts: AnyArray  # (5,) the number of blocks, their size, max_steps, is_whole and is_complete
 
 
 @as_one_kernel
 def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[Any, ...]:
-    """Return the store if it was written, β, the change of the errors, and each lane's steps."""
+    """Return the store if it was written, β, the change of the errors, and each block's steps."""
     lower, upper, start, errors = work.vectors
-    lanes, size, max_steps, is_whole, is_shared, is_complete = work.plan
+    count, size, max_steps, is_whole, is_complete = work.counts
     errors, origin = errors.astype(store.dtype), jnp.where(is_whole, 0, start)
-    unread = Span(np.int32(0), lanes * size * (1 - is_complete))
+    unread = Span(np.int32(0), count * size * (1 - is_complete))
     square = Square(store, reader and reader.prepared(unread), is_complete)
     zeros = jnp.zeros_like(errors)
     groups = [None] if work.groups is None else list(work.groups)
@@ -127,22 +121,23 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
         limit = max_steps * (own_turn == turns - 1)
         scalars = at(work.scalars, number)
         span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
-        lane = _Lane(None, zeros, square, span, span.first * is_shared)
-        lane.find_diagonal(store if memo is None else memo.store)
+        block = _StoredBlock(None, zeros, square, span)
+        block.find_diagonal(store if memo is None else memo.store)
         problem = DualProblem(None, lower, upper, start, groups, None, scalars[3], scalars[4:])
         goal = Goal(scalars[0], scalars[1], limit)
-        end = descend(lane, problem, goal, Position(beta, errors + effect), span, memo)
-        memo, effect = lane.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
+        end = descend(block, problem, goal, Position(beta, errors + effect), span, memo)
+        memo, effect = block.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
         return memo, end.beta, effect, write(steps, end.steps, number)
 
     slots = jnp.where(is_complete, jnp.arange(SIDE, dtype=jnp.int32), -1)
     memo = reader and _Memo(store, slots, jnp.int32(0))
-    first = memo, start, zeros, jnp.zeros(_MOST_LANES, jnp.int32)
-    memo, *results = lax.fori_loop(np.int32(0), lanes * turns, take_turn, first)
+    first = memo, start, zeros, jnp.zeros(_MOST_BLOCKS, jnp.int32)
+    memo, *results = lax.fori_loop(np.int32(0), count * turns, take_turn, first)
     return memo and memo.store, *results
 
 
 def _solve_reading(spare: Array, reader: Reader, work: _Work) -> tuple[Any, ...]:
+    """The same, under the argument name by which `Backend.run` lets it overwrite the store."""
     return _solve_in_turn(spare, reader, work)
 
 
@@ -155,24 +150,22 @@ def solve(
     max_steps: AnyArray,
     *,
     lengths: list[int],
-    is_shared: bool,
-) -> tuple[Square, Iterate]:
-    """Return the square for further use, and each lane's end with the change of its errors."""
-    lanes, size = batch.start.shape
-    vectors, used = aligned((4, SIDE), np.float64, zero=True), slice(lanes * size)
+) -> tuple[AnyArray, Iterate]:
+    """Return the store, which is free for reuse, and each block's end with its errors' change."""
+    count, size = batch.start.shape
+    vectors, used = aligned((4, SIDE), np.float64, zero=True), slice(count * size)
     fields = *batch[1:4], batch.target if errors is None else errors
     vectors[:, used] = [field.ravel() for field in fields]
     groups = np.zeros((batch.groups.shape[1], SIDE), bool)
     groups[:, used] = np.hstack(batch.groups)
     spans = rounded_up(np.array(lengths), WINDOW)
-    scalars = padded(np.column_stack([goals, spans, batch.unit, batch.margin]), _MOST_LANES)
-    plan = np.array(
-        [lanes, size, max_steps, errors is None, is_shared, square.is_complete], np.int32
-    )
+    scalars = padded(np.column_stack([goals, spans, batch.unit, batch.margin]), _MOST_BLOCKS)
+    counts = np.array([count, size, max_steps, errors is None, square.is_complete], np.int32)
     program = _solve_in_turn if square.reader is None else _solve_reading
     store, beta, effect, steps = backend.run(
-        program, *square[:2], _Work(vectors, groups if len(groups) > 1 else None, scalars, plan)
+        program, *square[:2], _Work(vectors, groups if len(groups) > 1 else None, scalars, counts)
     )
-    beta, effect = (np.asarray(vector)[used].reshape(lanes, size) for vector in (beta, effect))
-    square = square if store is None else square._replace(store=store)
-    return square, Iterate(beta, effect, np.asarray(steps)[:lanes])
+    beta, effect = (np.asarray(vector)[used].reshape(count, size) for vector in (beta, effect))
+    return square.store if store is None else store, Iterate(
+        beta, effect, np.asarray(steps)[:count]
+    )

@@ -14,7 +14,7 @@ from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.rounding import gap_rounding
 from jaxsmo.qp.solution import UNUSABLE_GAP, Solution, Status, conclude
 from jaxsmo.solvers.ill_conditioned.progress import exact_errors
-from jaxsmo.solvers.requests import Course, Products
+from jaxsmo.solvers.requests import Products, Requesting
 
 # The share of the targets that rounding may reach with the smaller C.
 _RESOLUTION = 0.01
@@ -46,8 +46,8 @@ def usable(
     end: Solution,
     scale: Floats,
     products: Products,
-    solve: Callable[[DualProblem], Course[Solution]],
-) -> Course[Solution]:
+    solve: Callable[[DualProblem], Requesting[Solution]],
+) -> Requesting[Solution]:
     """Return `end`, or the solution for a smaller C if that fits better. Its gap is a true one."""
     smaller = _with_smaller_c(problem, scale, end)
     if smaller is None:

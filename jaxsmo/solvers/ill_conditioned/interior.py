@@ -1,4 +1,4 @@
-"""A fresh start for a crawling problem whose kernel matrix has low rank.
+"""A fresh start for a slowly converging problem whose kernel matrix has low rank.
 
 With unscaled columns or a huge C the dual is almost a linear programme, and any method that moves a
 few variables at a time needs millions of moves. An interior-point method needs a few dozen steps

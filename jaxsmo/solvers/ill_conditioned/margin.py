@@ -1,4 +1,4 @@
-"""Tells when a crawling problem has no margin worth solving for.
+"""Tells when a slowly converging problem has no margin worth solving for.
 
 Nu-SVC with a small nu, and any problem with an infinite C, must fit rows that may overlap. A smooth
 kernel can always do so in theory, by terms that grow until float64 cannot add them up. Getting that
@@ -33,7 +33,7 @@ _INTERVAL = 1.3
 
 
 class MarginWatch:
-    """Assesses one problem's margin. `scale` and `diagonal` are as for its `Track`."""
+    """Assesses one problem's margin. `scale` and `diagonal` are as for its `Decomposition`."""
 
     def __init__(self, problem: DualProblem, scale: Floats, diagonal: Callable[[], Floats]) -> None:
         self._problem, self._scale, self._diagonal = problem, scale, diagonal

@@ -1,4 +1,4 @@
-"""An exact solve on the free variables, for where pair steps crawl."""
+"""An exact solve on the free variables, for where pair steps converge slowly."""
 
 import numpy as np
 

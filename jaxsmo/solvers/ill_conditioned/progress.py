@@ -1,4 +1,4 @@
-"""Notices when pair steps crawl or stall, and spends on remedies as much as the crawl has cost."""
+"""Notices slow convergence and stalls, and spends as much on remedies as the steps have cost."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,37 +9,37 @@ from jaxsmo._util.arrays import Floats
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.solvers.ill_conditioned import interior
-from jaxsmo.solvers.requests import Course, Products
-from jaxsmo.solvers.shrinking import Backlog
+from jaxsmo.solvers.requests import Products, Requesting
+from jaxsmo.solvers.shrinking import PendingUpdate
 
-# Steps for each place in a block, or each variable of a problem, after which it is crawling.
+# Convergence is slow after so many steps for each variable of a block, or of the whole problem.
 BLOCK_STEPS, PROBLEM_STEPS = 60, 30
-# Steps for each place between exact solves on the free variables, at least.
+# A block takes at least this many steps for each variable between two exact solves.
 _POLISHED_STEPS = 5
-# Rounds without a better gap or objective after which a problem has stalled.
+# A problem has stalled after this many rounds without a better gap or objective.
 _PATIENCE = 30
-# Nanoseconds, for comparing work without a clock, which would make results vary: a step for each
-# place, the rest of a round, and a multiply-add in the host's linear algebra.
+# Work is counted in nominal nanoseconds, because a clock would make results vary. These are for a
+# step on each variable of a block, the rest of a round, and a multiply-add of linear algebra.
 _STEP_COST, _ROUND_COST, _ALGEBRA_COST = 1.0, 1e6, 0.03
 # The same for a float64 kernel value of narrow rows.
 _VALUE_COST = 1.5
-# Bytes of a low-rank factor, of which a restart holds three copies.
+# The most bytes of a low-rank factor, of which a restart holds three copies.
 _LARGEST_FACTOR = 1 << 28
 
 
-def exact_errors(problem: DualProblem, beta: Floats, products: Products) -> Course[Floats]:
+def exact_errors(problem: DualProblem, beta: Floats, products: Products) -> Requesting[Floats]:
     """Return every variable's error at `beta`, computed afresh in float64."""
     used = np.flatnonzero(beta)
-    backlog = Backlog(np.arange(len(beta)), used, beta[used])
-    return np.asarray(problem.target - (yield from products.one(backlog, is_exact=True)))
+    update = PendingUpdate(np.arange(len(beta)), used, beta[used])
+    return np.asarray(problem.target - (yield from products.one(update, is_exact=True)))
 
 
-class Crawl:
+class Progress:
     """One problem's record of progress. `diagonal()` gives its variables' own kernel values."""
 
     def __init__(self, count: int, diagonal: Callable[[], Floats], steps: int) -> None:
         self._count, self._diagonal = count, diagonal
-        self.is_crawling = self.has_stalled = False
+        self.is_slow = self.has_stalled = False
         self._steps, self._work, self._next_restart = 0, 0.0, 0.0
         self._other_work = 0.0
         self._best_gap, self._idle_rounds, self._gained = np.inf, 0, 0.0
@@ -48,8 +48,8 @@ class Crawl:
             self.record(count, steps, gap=np.inf, gain=0.0)
 
     def step_limit(self, size: int, free: int) -> int:
-        """Return the steps that a block may take: when crawling, what its polish will cost."""
-        if not self.is_crawling:
+        """Return the steps that a block may take: if slow, as much work as its exact solve."""
+        if not self.is_slow:
             return BLOCK_STEPS * size
         return max(_POLISHED_STEPS * size, int(3 * free**3 * _ALGEBRA_COST / (size * _STEP_COST)))
 
@@ -65,10 +65,10 @@ class Crawl:
         self._best_gap = min(self._best_gap, gap) if is_better else self._best_gap
         self._idle_rounds = 0 if is_better else self._idle_rounds + 1
         if self._idle_rounds >= _PATIENCE:
-            self._idle_rounds, self.has_stalled, self.is_crawling = 0, self.is_crawling, True
-            self._losses.clear()  # float64 has its own noise
+            self._idle_rounds, self.has_stalled, self.is_slow = 0, self.is_slow, True
+            self._losses.clear()  # The noise of float64 is another.
         if steps >= BLOCK_STEPS * size or self._steps > PROBLEM_STEPS * self._count:
-            self.is_crawling = True
+            self.is_slow = True
 
     def record_polish(self, free: int, fixed: int) -> None:
         """Account for an exact solve on `free` variables, of which `fixed` met a bound."""
@@ -76,7 +76,7 @@ class Crawl:
 
     def record_product(self, values: int) -> None:
         """Account for an update of the errors outside a block, from so many kernel values."""
-        self._other_work += self.is_crawling * values * _VALUE_COST
+        self._other_work += self.is_slow * values * _VALUE_COST
 
     @property
     def total_work(self) -> float:
@@ -85,9 +85,9 @@ class Crawl:
 
     @property
     def wants_restart(self) -> bool:
-        return self.is_crawling and self._work > self._next_restart
+        return self.is_slow and self._work > self._next_restart
 
-    def _factor(self, products: Products, most: int, enough: float) -> Course[Floats | None]:
+    def _factor(self, products: Products, most: int, enough: float) -> Requesting[Floats | None]:
         """Return Z with K − Z Zᵀ below `enough` or rounding, if `most` columns can do that."""
         remainder, everything = self._diagonal().copy(), np.arange(self._count)
         enough = max(enough, 8 * np.finfo(float).eps * np.abs(remainder).max())
@@ -96,7 +96,9 @@ class Crawl:
             pivot = np.array([remainder.argmax()])
             if remainder[pivot] <= enough * np.sqrt(rank + 1):
                 return rows[:rank].T
-            column = yield from products.one(Backlog(everything, pivot, np.ones(1)), is_exact=True)
+            column = yield from products.one(
+                PendingUpdate(everything, pivot, np.ones(1)), is_exact=True
+            )
             rows[rank] = (column - rows[:rank, pivot[0]] @ rows[:rank]) / np.sqrt(remainder[pivot])
             remainder -= rows[rank] ** 2
         return None
@@ -110,7 +112,7 @@ class Crawl:
         *,
         aim: float,
         most_work: float,
-    ) -> Course[tuple[Floats, Floats] | None]:
+    ) -> Requesting[tuple[Floats, Floats] | None]:
         """Return a better β and its errors by the interior-point method, if that is affordable.
 
         The given `errors` are exact, and `total_work` is not to pass `most_work`.

@@ -1,4 +1,4 @@
-"""Newton's method for the convex, piecewise quadratic function that `primal` minimises.
+"""Newton's method for the convex, piecewise quadratic function that `proximal` minimises.
 
 Its gradient at θ is (w, 0) − pull − Aᵀβ, where θ is w followed by the offsets and each variable
 β is a clipped linear function of its row of Aθ.

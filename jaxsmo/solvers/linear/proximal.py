@@ -7,22 +7,21 @@ Each stage minimises that, anchors β there and narrows the width. This is the p
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices, Mask, Matrix, row_squares
+from jaxsmo._util.threads import free_cores, mapper
 from jaxsmo.engines.source import Source
 from jaxsmo.gram.sparse import Densified
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem, make_feasible
-from jaxsmo.qp.rounding import gap_rounding
-from jaxsmo.qp.solution import AIM, Solution, Status, conclude
-from jaxsmo.solvers.decomposition import lottery
+from jaxsmo.qp.solution import AIM, Solution, Status, conclude_from_fresh_errors
 from jaxsmo.solvers.linear.piecewise import Ramps, Rows, line_search, minimise
 from jaxsmo.solvers.settings import Settings
+from jaxsmo.solvers.working_set import row_hash
 
-# Past this many columns, or with fewer variables for each, the Hessians cost more than pair steps.
-_WIDEST, _FEWEST_PER_COLUMN = 256, 16
 # The first w comes from a sample of this many variables for each column, and at least.
 _SAMPLED_PER_COLUMN, _SAMPLED = 32, 1024
 # Each stage has this share of the last one's width: narrower ones take more steps than they save.
@@ -43,18 +42,6 @@ _FREE_PER_COLUMN, _SPARE = 2, 0.1
 _CHUNK_VALUES = 1 << 15
 # Bytes of rows that a thread may copy whatever the cache's size, as it would need for tiles.
 _LEAST_BUDGET = 1 << 26
-
-
-def suits(source: Source, problem: DualProblem, settings: Settings) -> bool:
-    """Whether Newton's method is the faster way to solve a problem too large for one block."""
-    if not (source.is_linear and isinstance(source.X, np.ndarray | Densified)):
-        return False
-    count, width = len(problem.sample), source.X.shape[1]
-    return bool(
-        settings.solver == "auto"
-        and width <= min(_WIDEST, count / _FEWEST_PER_COLUMN)
-        and np.isfinite(problem.upper - problem.lower).all()
-    )
 
 
 class _Design:
@@ -137,7 +124,7 @@ class _Stages:
         """Solve roughly on a few variables, whose boxes are widened to stand for all."""
         problem, count = self.problem, len(self._box)
         wanted = min(max(_SAMPLED_PER_COLUMN * len(self.is_w), _SAMPLED), count)
-        some = np.sort(np.argpartition(lottery(problem.sample), wanted - 1)[:wanted])
+        some = np.sort(np.argpartition(row_hash(problem.sample), wanted - 1)[:wanted])
         lower, upper = (bound[some] * (count / wanted) for bound in (problem.lower, problem.upper))
         A, theta, beta = self.design.some(some), np.zeros(len(self.is_w)), np.zeros(wanted)
         for width in (4 * self.width, self.width):
@@ -195,9 +182,9 @@ class _Stages:
         problem, design = self.problem, self.design
         beta = make_feasible(problem, self.ramps.beta)
         errors = problem.target - design.times(self.is_w * design.transposed_times(beta))
-        floor = gap_rounding(problem, design.rounding_scale(), beta)
-        return conclude(
-            problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=otherwise
+        scale = design.rounding_scale()
+        return conclude_from_fresh_errors(
+            problem, beta, errors, scale=scale, tol=tol, steps=self.steps, otherwise=otherwise
         )
 
     def cut_short(self, tol: float) -> Solution | None:
@@ -212,7 +199,7 @@ class _Stages:
 
 
 def solve(source: Source, problem: DualProblem, settings: Settings) -> Solution | None:
-    """Solve a problem that `suits` this method: verified, or as far as the deadline allows.
+    """Solve a tall linear problem with finite boxes: verified, or as far as the deadline allows.
 
     `None` leaves it to pair steps.
     """
@@ -240,3 +227,18 @@ def solve(source: Source, problem: DualProblem, settings: Settings) -> Solution 
             elif not is_rough and (end := stages.solution(tol)).status == Status.CONVERGED:
                 return None if stages.is_diffuse(end.beta) else end
     return None
+
+
+def solve_each(
+    source: Source, problems: dict[int, DualProblem], settings: Settings
+) -> dict[int, Solution]:
+    """Solve the problems on threads, and leave out those that are left to pair steps."""
+    threads = min(free_cores(source.workers), len(problems))
+    own = replace(settings, cache_bytes=settings.cache_bytes // threads)
+
+    def attempt(number: int) -> dict[int, Solution]:
+        end = solve(source, problems[number], own)
+        return settings.published({} if end is None else {number: end})
+
+    with mapper(threads) as each:
+        return {number: end for ends in each(attempt, problems) for number, end in ends.items()}

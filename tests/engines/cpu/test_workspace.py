@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.metrics.pairwise import rbf_kernel
 
-from jaxsmo.engines.blocks import Block, Lanes
+from jaxsmo.engines.blocks import Block, Call, solve
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.engines.cpu.store import SIDE
 from jaxsmo.engines.source import Source
@@ -42,12 +42,12 @@ def gram_of(kind):
 @given(
     seed=st.integers(0, 10**6),
     size=st.sampled_from([128, 384, 1152, SIDE]),
-    is_complete=st.booleans(),
+    wants_matrix=st.booleans(),
     is_shared=st.booleans(),
     is_whole=st.booleans(),
 )
-def test_every_lane_ends_at_its_optimum_with_its_true_errors(
-    kind, seed, size, is_complete, is_shared, is_whole
+def test_every_block_ends_at_its_optimum_with_its_true_errors(
+    kind, seed, size, wants_matrix, is_shared, is_whole
 ):
     r, count = np.random.default_rng(seed), SIDE // size
     lengths = r.integers(size // 2, size + 1, r.integers(1, count + 1))
@@ -57,15 +57,14 @@ def test_every_lane_ends_at_its_optimum_with_its_true_errors(
     for sample in samples:
         problem = formulations.one_class(r.uniform(0.5, 2, len(sample)), 0.3).over(sample)
         errors = problem.target - K[np.ix_(sample, sample)] @ problem.start
-        blocks.append(Block(problem, None if is_whole else errors, 0.0, 1e-4, 10**6))
-    lanes = Lanes(gram_of(kind), samples, count, size, is_complete=is_complete)
-    _, end = lanes.solve(blocks)
-    for lane, (problem, *_) in enumerate(blocks):
+        blocks.append(Block(problem, None if is_whole else errors, 0.0, 1e-4, 10**6, wants_matrix))
+    call = Call(list(range(len(blocks))), len(blocks), size)
+    _, end, matrices = solve(gram_of(kind), blocks, call)
+    for place, (problem, *_) in enumerate(blocks):
         used, matrix = slice(len(problem.sample)), K[np.ix_(problem.sample, problem.sample)]
-        beta, errors = end.beta[lane, used], problem.target - matrix @ end.beta[lane, used]
-        assert_allclose(end.errors[lane, used], errors, atol=1e-10)
+        beta, errors = end.beta[place, used], problem.target - matrix @ end.beta[place, used]
+        assert_allclose(end.errors[place, used], errors, atol=1e-10)
         assert beta.sum() == pytest.approx(problem.start.sum(), rel=1e-12)
         assert box_gap(errors, beta, problem.lower, problem.upper) <= 1.01e-4
-        if is_complete:
-            assert_allclose(lanes.matrix(lane)[used, used], matrix, atol=1e-13)
-    lanes.close()
+        if wants_matrix:
+            assert_allclose(matrices[place], matrix, atol=1e-13)

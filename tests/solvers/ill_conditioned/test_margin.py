@@ -6,7 +6,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from jaxsmo import SVC, SVR, NuSVC
 from jaxsmo.solvers.ill_conditioned import margin
-from jaxsmo.solvers.ill_conditioned.progress import Crawl
+from jaxsmo.solvers.ill_conditioned.progress import Progress
 from tests.random_problems import draw
 from tests.truth import true_gap
 
@@ -22,14 +22,14 @@ def most_steps(monkeypatch):
     """Fail a fit as soon as its blocks have taken more than the given number of steps."""
 
     def limit(allowed):
-        record, taken = Crawl.record, []
+        record, taken = Progress.record, []
 
         def counting(self, size, steps, **progress):
             taken.append(steps)
             assert sum(taken) <= allowed
             record(self, size, steps, **progress)
 
-        monkeypatch.setattr(Crawl, "record", counting)
+        monkeypatch.setattr(Progress, "record", counting)
 
     return limit
 

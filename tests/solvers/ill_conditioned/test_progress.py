@@ -1,13 +1,13 @@
 import numpy as np
 
-from jaxsmo.solvers.ill_conditioned.progress import Crawl
+from jaxsmo.solvers.ill_conditioned.progress import Progress
 
 
 def after(gains):
-    crawl = Crawl(100, None, 0)
+    progress = Progress(100, None, 0)
     for gain in gains:
-        crawl.record(256, 10, gap=1.0, gain=gain)
-    return crawl
+        progress.record(256, 10, gap=1.0, gain=gain)
+    return progress
 
 
 def test_gains_that_are_as_often_losses_end_in_a_stall():

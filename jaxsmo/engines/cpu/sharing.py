@@ -1,0 +1,74 @@
+"""Decides which problems of a batch share a cache of kernel values, and which run side by side.
+
+Only expensive values are cached. Cheap ones, and all values on an accelerator, are recomputed.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxsmo.engines.cpu.cache import CachedGram
+from jaxsmo.engines.source import Source
+from jaxsmo.engines.tuning import CPU_COSTS, HOST_DRIVERS
+from jaxsmo.gram.base import Gram, union
+from jaxsmo.qp.problem import DualProblem
+
+# A large problem computes about this many columns, against which storing them all is weighed.
+_USUAL_COLUMNS = 1500
+# The most variables of the problems that advance together. Each takes about a hundred bytes.
+_OPEN_VARIABLES = 1 << 21
+
+
+class SharedValues(NamedTuple):
+    """How the block driver deals its problems into groups, and where each reads its values."""
+
+    groups: list[list[int]]  # the numbers of the problems that advance together
+    threads: int  # how many groups run at once
+    gram_for: Callable[[list[int]], Gram]  # gives a group its values in the working dtype
+    fills_on_demand: bool = False  # whether each row that enters a block costs a cached column
+
+
+def share_values(
+    source: Source, fast: Gram, problems: dict[int, DualProblem], budget: int
+) -> SharedValues:
+    """Return the block driver's groups, whose caches of `fast` take at most `budget` bytes."""
+    numbers = list(problems)
+    variables = sum(len(problem.sample) for problem in problems.values())
+    threads = min(source.workers, len(numbers))
+
+    def dealt(threads: int) -> list[list[int]]:
+        count = min(max(threads, -(-variables * threads // _OPEN_VARIABLES)), len(numbers))
+        return [numbers[first::count] for first in range(count)]
+
+    def cache_for(group: list[int], budget: int) -> CachedGram:
+        return CachedGram(fast, union([problems[number].sample for number in group]), budget)
+
+    if not source.is_expensive:
+        return SharedValues(dealt(threads), threads, lambda _: fast)
+    cache = cache_for(numbers, budget)
+    rows = len(cache.rows)
+    if cache.capacity == rows and rows**2 / 2 < variables * _USUAL_COLUMNS:
+        cache.fill()
+        return SharedValues(dealt(threads), threads, lambda _: cache)
+    if variables > len(numbers) * rows / 2:
+        # One thread fills the cache, because with several the rounding would depend on timing.
+        return SharedValues(dealt(1), 1, lambda _: cache, fills_on_demand=True)
+    # Problems over mostly different rows have few values in common, so each gets its own cache.
+    alone = [[number] for number in numbers]
+    return SharedValues(alone, threads, lambda one: cache_for(one, budget // threads), True)
+
+
+def stored_if_cheaper(
+    source: Source, problems: list[DualProblem], values: int, budget: int
+) -> Gram:
+    """Return the exact matrix of small problems, stored if that beats computing their `values`."""
+    gram = source.exact
+    if len(problems) == 1 or not source.can_cache:
+        return gram
+    rows = union([problem.sample for problem in problems])
+    storing = len(rows) ** 2 * (gram.cost / 2 + HOST_DRIVERS.store_cost)
+    if values * (gram.cost - CPU_COSTS.gather) - storing > CPU_COSTS.call:
+        cache = CachedGram(gram, rows, budget)
+        if cache.capacity == len(rows):
+            cache.fill()
+            return cache
+    return gram

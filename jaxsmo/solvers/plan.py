@@ -1,0 +1,204 @@
+"""Every choice of how to solve: on which device, by which path, and how a search shares work.
+
+Each choice is a table whose rows are read from the top. A row says when it applies and why, and
+`verbose=True` prints those reasons. Nothing here solves anything.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsmo._util.arrays import Indices, is_sparse
+from jaxsmo.engines import blocks, tiny
+from jaxsmo.engines.cpu.sparse import sparse_cost
+from jaxsmo.engines.device.supply import can_supply
+from jaxsmo.engines.several_hosts import HostsMatrix
+from jaxsmo.engines.source import Source
+from jaxsmo.engines.tuning import CPU
+from jaxsmo.gram.remote import DeviceMatrix
+from jaxsmo.gram.sparse import Densified
+from jaxsmo.qp.problem import DualProblem
+from jaxsmo.runtime.backend import Backend, is_device_set
+from jaxsmo.solvers.settings import Settings
+
+# Nanoseconds of kernel values on a CPU, below which a fit is over before an accelerator's launches
+# and its slower steps are. A problem is taken to have at most so many support vectors.
+_WORTH_ACCELERATOR, _USUAL_VECTORS = 2e7, 1500
+# If larger problems need the block driver anyway, it also takes fewer small ones than this. Their
+# own program would take longer to compile than it saves.
+_FEWEST_SMALL = 12
+# Up to this size, float32 saves a problem too little to repay compiling a second program.
+_FLOAT64_VARIABLES = 4096
+# With more columns than this, or fewer variables for each column, the Hessians of Newton's method
+# cost more than pair steps do.
+_NEWTON_COLUMNS, _NEWTON_VARIABLES_PER_COLUMN = 256, 16
+
+
+# Where to solve.
+
+
+def repays_accelerator(X: Any, sizes: list[int]) -> bool:
+    """Whether problems of so many variables over these host rows are too much work for a CPU."""
+    shape = getattr(X, "shape", (0, 0))
+    cost = sparse_cost(X) if is_sparse(X) else CPU.value_cost + CPU.column_cost * np.prod(shape[1:])
+    return bool(cost * sum(size * min(size, _USUAL_VECTORS) for size in sizes) > _WORTH_ACCELERATOR)
+
+
+def plan_backend(X: Any, sizes: list[int], device: str | None, count: int) -> tuple[Backend, str]:
+    """Return where to solve problems of so many variables over the rows of X, and the reason.
+
+    `device` and `count` are the platform and the number of devices that the user asked for.
+    """
+    if isinstance(X, DeviceMatrix):
+        return X.backend, "the rows are there already"
+    backend = Backend.named(device, count)
+    if device or count != 1 or is_device_set():
+        return backend, "it was asked for"
+    if backend.is_cpu or isinstance(X, HostsMatrix) or repays_accelerator(X, sizes):
+        return backend, "it is JAX's default"
+    return Backend.named("cpu"), "the fit is too small to gain from an accelerator"
+
+
+# By which path to solve.
+
+
+class Path(enum.Enum):
+    """The five ways to solve a problem, each with the name that `verbose` gives it."""
+
+    PAIRWISE = "the pairwise driver"  # solvers/pairwise.py
+    SMALL = "the small-problem solver"  # solvers/small.py
+    NEWTON = "Newton's method on w"  # solvers/linear/
+    DEVICE = "the device engine"  # solvers/on_device.py
+    BLOCK = "the block driver"  # solvers/block.py
+
+
+class Stage(NamedTuple):
+    """One path of a plan, with the numbers of the problems that it may be given."""
+
+    path: Path
+    problems: list[int]
+    reason: str
+
+    def __str__(self) -> str:
+        count = len(self.problems)
+        return f"{count:,} problem{'s' * (count != 1)} by {self.path.value}: {self.reason}"
+
+
+class _Facts(NamedTuple):
+    """What the table of paths needs to know about a fit."""
+
+    solver: str
+    uses_device: bool
+    largest_small: int  # the most variables of a problem that is solved as one block
+    repays_small: bool  # whether the small problems repay compiling a program for them
+    linear_columns: int | None  # the columns of dense rows under the linear kernel, or `None`
+
+    def is_small(self, problem: DualProblem) -> bool:
+        return len(problem.sample) <= self.largest_small
+
+    def is_tall_and_linear(self, problem: DualProblem) -> bool:
+        if self.linear_columns is None or self.is_small(problem):
+            return False
+        most = min(_NEWTON_COLUMNS, len(problem.sample) / _NEWTON_VARIABLES_PER_COLUMN)
+        has_box = np.isfinite(problem.upper - problem.lower).all()
+        return bool(self.linear_columns <= most and has_box)
+
+
+# A problem goes to the first path that applies to it. If that path does not finish the problem,
+# the next one that applies takes it over. The block driver finishes any problem.
+_PATHS: tuple[tuple[Path, Callable[[_Facts, DualProblem], bool], str], ...] = (
+    (
+        Path.PAIRWISE,
+        lambda fit, problem: fit.solver == "pairwise",
+        "`solver` or `selection` asks for one pair at a time",
+    ),
+    (
+        Path.SMALL,
+        lambda fit, problem: not fit.uses_device and fit.repays_small and fit.is_small(problem),
+        "all the variables fit in one working set",
+    ),
+    (
+        Path.NEWTON,
+        lambda fit, problem: fit.solver == "auto" and fit.is_tall_and_linear(problem),
+        "the kernel is linear, and there are many more rows than columns",
+    ),
+    (
+        Path.DEVICE,
+        lambda fit, problem: fit.uses_device,
+        "it was asked for, or is the default on a GPU and on several CPU devices",
+    ),
+    (
+        Path.BLOCK,
+        lambda fit, problem: True,
+        "no earlier path applies, or one left the work unfinished",
+    ),
+)
+
+
+def stays_in_float64(source: Source, sizes: list[int], *, has_solved_others: bool) -> bool:
+    """Whether the block driver should reuse the float64 program of a fit's small problems."""
+    return has_solved_others and source.exact.is_narrow and max(sizes) <= _FLOAT64_VARIABLES
+
+
+def solver_name(solver: str, selection: Any) -> str:
+    """Return `Settings.solver` for an estimator. Only the pairwise driver takes other rules."""
+    return solver if selection == "second_order" else "pairwise"
+
+
+def uses_device_engine(source: Source, settings: Settings) -> bool:
+    """Whether the engine is asked for, or is the default here, and can get the kernel's values."""
+    backend = source.backend
+    is_default = backend.platform == "gpu" or (backend.is_cpu and backend.is_split)
+    is_wanted = settings.solver == "device" or (settings.solver == "auto" and is_default)
+    return is_wanted and can_supply(source, settings.cache_bytes)
+
+
+def plan_fit(source: Source, problems: list[DualProblem], settings: Settings) -> list[Stage]:
+    """Return the stages that may be needed to solve the problems, in the order of trying them."""
+    has_dense_w = source.is_linear and isinstance(source.X, np.ndarray | Densified)
+    largest = blocks.largest_whole_problem(source.exact)
+    small = sum(len(problem.sample) <= largest for problem in problems)
+    fit = _Facts(
+        solver=settings.solver,
+        uses_device=uses_device_engine(source, settings),
+        largest_small=largest,
+        repays_small=small >= min(_FEWEST_SMALL, len(problems)) or source.is_linear,
+        linear_columns=source.X.shape[1] if has_dense_w else None,
+    )
+    stages = (
+        Stage(path, [n for n, problem in enumerate(problems) if applies(fit, problem)], reason)
+        for path, applies, reason in _PATHS
+    )
+    return [stage for stage in stages if stage.problems]
+
+
+# How the fits of a search share their work.
+
+
+class Sharing(enum.Enum):
+    """The ways to solve a batch of a search's fits, each with its reason."""
+
+    TINY = "many problems to a call, because they are tiny and there are hundreds of them"
+    TOGETHER = "all at once, because they share a cache or a device, or must start from zero"
+    WARM = "along paths of rising C, each point starting from the solution before it"
+
+
+def plan_search(
+    source: Source,
+    problems: list[DualProblem],
+    scored: list[Indices],
+    settings: Settings,
+    *,
+    may_warm_start: bool,
+) -> Sharing:
+    """Return how to solve a search's problems, whose decision values at `scored` rows are wanted.
+
+    Unless they are `TINY`, each call that solves some of them gets its own `plan_fit`.
+    """
+    if tiny.accepts(source, problems, scored):
+        return Sharing.TINY
+    if not may_warm_start or source.is_expensive or uses_device_engine(source, settings):
+        return Sharing.TOGETHER
+    return Sharing.WARM
