@@ -106,5 +106,5 @@ def side_by_side(work: Callable[[P], T], pieces: Sequence[P], threads: int) -> I
         return map(work, pieces)
     if len(pieces) > threads:
         return _helpers(threads).map(work, pieces)
-    # Doing one piece here spares it two changes of thread.
+    # The caller does the first piece itself, which spares that piece two switches of thread.
     return itertools.chain(map(work, pieces[:1]), _helpers(threads).map(work, pieces[1:]))

@@ -12,7 +12,7 @@ from jaxsmo.gram.base import Gram
 from jaxsmo.gram.sources import precomputed
 from jaxsmo.kernels import Kernel, Linear, kernel_class
 
-# Up to this many rows, problems are solved whole, on float64 values that they compute afresh.
+# Problems of up to this many rows are solved in float64, so a lookup competes with that cost.
 _FEW_ROWS = 2048
 
 

@@ -7,8 +7,8 @@ from jaxsmo.kernels import Kernel, Linear
 
 # The centre need only be roughly central, so it is estimated from about this many rows.
 _CENTRE_ROWS = 100
-# Very wide dense rows are sampled down to the first number, to keep near the second in values.
-_FEWEST_ROWS, _CENTRE_VALUES = 5, 1 << 22
+# The sample of very wide dense rows is cut to about so many values, but keeps so many rows.
+_CENTRE_VALUES, _FEWEST_ROWS = 1 << 22, 5
 # A sparse column is centred if it is full and its median is this many deviations from zero.
 _OFF_CENTRE = 4
 

@@ -14,13 +14,14 @@ from jaxsmo.kernels.operations import library
 
 Term = Callable[[AnyArray, AnyArray], AnyArray]
 
-# A CPU does best with one column of many pairs in a vector register, which XLA gives it for only
-# so many columns at a time. On wide rows, the passes over the running sums would cost more.
+# A CPU is fastest when a vector register holds one column of many pairs. XLA compiles the sum that
+# way only for groups of up to `_GROUP` columns. From `_WIDE` columns on, a pass over the running
+# sums for each group costs more than it gains.
 _GROUP, _WIDE = 8, 128
-# Terms that NumPy holds at a time, so that they stay in the processor's cache.
+# NumPy holds this many terms at a time, so that they stay in the processor's cache.
 _CHUNK_VALUES = 1 << 15
-# Whether the program that is being traced gets our compiler options. Without them a CPU takes up
-# to a thousand times as long over a sum of these terms, so they are added one by one instead.
+# `runtime.xla` sets this while it traces a program in which XLA fuses sums. In any other, a CPU
+# takes up to a thousand times as long over a sum of these terms, so they are added one by one.
 SUMS_ARE_FUSED = ContextVar("sums_are_fused", default=False)
 
 
@@ -70,7 +71,7 @@ def summed(term: Term, weights: AnyArray, A: AnyArray, B: AnyArray) -> AnyArray:
         return lax.scan(jax.checkpoint(add_group), zeros, list(map(_grouped, operands)))[0]
 
     is_fused = SUMS_ARE_FUSED.get()
-    # A single group must stay out: jaxlib 0.10 gets its sum wrong if the rows are constants.
+    # A single group is summed at once, as jaxlib 0.10 gets a grouped sum of constant rows wrong.
     on_cpu = at_once if is_fused and not _GROUP < A.shape[1] < _WIDE else in_groups
     sums: Array = lax.platform_dependent(*operands, cpu=on_cpu, default=at_once)
     return sums

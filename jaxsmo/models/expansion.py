@@ -30,7 +30,7 @@ from jaxsmo.runtime.backend import Backend, require_xla
 
 # At most so many scores, or input values, are handled at a time.
 _CHUNK_VALUES = 1 << 23
-# A float32 score is trusted beyond this many epsilons of the sum of its terms' sizes.
+# A float32 score is taken to be off by at most this many epsilons of the sum of its terms' sizes.
 _SAFETY = 4.0
 # A row whose squared norm is below this may have underflowed in float32.
 _SMALLEST_SQUARE = 1e-20

@@ -7,9 +7,9 @@ from jaxsmo.kernels import Polynomial, parts
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import UNUSABLE_GAP, Solution, Status
 
-# Solved down to rounding, a margin of zero leaves a gap about as large as what passes for it. With
-# a gap below this share, the margin is real.
-_BLURRED = 0.25
+# A problem whose true margin is zero ends with a margin and a gap that are both only rounding, and
+# so of about one size. If the gap is below this share of the margin, the margin is real.
+_RESOLVED_MARGIN = 0.25
 
 _REMEDIES = {
     Status.MAX_STEPS: "it reached max_iter. Raise max_iter, or scale X",
@@ -19,7 +19,7 @@ _REMEDIES = {
 }
 
 
-def _drowns_most_rows(source: Source) -> bool:
+def _rounding_exceeds_most_rows(source: Source) -> bool:
     """Whether a power makes the usual row's kernel values less than the largest's rounding."""
     if not any(isinstance(part, Polynomial) for part in parts(source.kernel)):
         return False
@@ -31,7 +31,7 @@ def failure(source: Source, problem: DualProblem, solution: Solution, tol: float
     """Say why a solution is of no use at all, if that is so."""
     is_broken = solution.status == Status.NONFINITE
     is_stuck = solution.status in (Status.ROUNDING, Status.STALLED)
-    widest = _BLURRED if solution.status == Status.ROUNDING else UNUSABLE_GAP
+    widest = _RESOLVED_MARGIN if solution.status == Status.ROUNDING else UNUSABLE_GAP
     if not (is_broken or (is_stuck and not solution.gap < max(widest, tol))):
         return None
     if problem.margin.any():
@@ -44,7 +44,7 @@ def failure(source: Source, problem: DualProblem, solution: Solution, tol: float
             "C=inf asks for a hard margin, but this kernel cannot fit every row with a usable one. "
             "Use a finite C."
         )
-    if is_broken or _drowns_most_rows(source):
+    if is_broken or _rounding_exceeds_most_rows(source):
         largest = float(source.rounding_scale.max()) ** 2
         return (
             f"The kernel's values on X reach {largest:.1e}, too large to solve with in float64. "

@@ -16,7 +16,7 @@ from jaxsmo.gram.sources import ASYMMETRY
 from jaxsmo.pure.kernels import Closed, Precomputed
 from jaxsmo.qp import formulations
 
-# Steps allowed by default: a base for small hard problems, and a share for each row.
+# The default limit on the steps has a base for small, hard problems and a share for each row.
 _BASE_STEPS, _STEPS_PER_ROW = 500_000, 100
 PER_COLUMN = (kernels.RBF, kernels.Laplacian, kernels.ChiSquared)
 _MAY_BE_SCALAR = ("target", "lower", "upper")

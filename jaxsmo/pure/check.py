@@ -19,7 +19,8 @@ from jaxsmo.kernels import Kernel
 from jaxsmo.pure import products
 from jaxsmo.qp.rounding import spread
 
-# A gap is the difference of two errors. Half of this fell short by a third on hard data.
+# The estimate of one score's rounding is multiplied by this, because a gap is the difference of two
+# errors. On hard data, a factor of 2 fell short of the true rounding by a third.
 _SAFETY = 4.0
 
 
@@ -50,7 +51,7 @@ class Checker:
         # Value (i, j) is rounded by about epsilon · scaleᵢ · scaleⱼ.
         self.scale: Array = jnp.sqrt(self.diagonal) if magnitude is None else magnitude
 
-    def _blur(self, rows: Array, columns: Array, weights: Array) -> AnyArray:
+    def _cast_error(self, rows: Array, columns: Array, weights: Array) -> AnyArray:
         """Return by how much the scores on the caller's rows differ, to the first order."""
         kernel, X, lost = self._data
         assert lost is not None
@@ -62,13 +63,13 @@ class Checker:
             )[1]
 
     def _strip(self, rows: Array) -> Times:
-        """Sum the scores, the squares of their terms' rounding scales, and their blur."""
+        """Sum the scores, the squares of their terms' rounding scales, and the cast's error."""
 
         def times(columns: Array, weights: Array) -> Array:
             K, scaled = self._values.between(rows, columns), rows_of(self.scale, columns) * weights
             sums = [weighted(K, weights), weighted(K * K, scaled * scaled)]
             if self._data.lost is not None:
-                sums.append(self._blur(rows, columns, weights))
+                sums.append(self._cast_error(rows, columns, weights))
             return jnp.stack(sums, -1)
 
         return times
@@ -91,9 +92,9 @@ class Checker:
         if self._data.lost is not None:
             # A row that the cast has moved far more than any in doubt could be in doubt too.
             lost = jnp.abs(self._data.lost).max(1)
-            is_blurred = lost > 2 * jnp.where(in_doubt, lost, 0).max(1, keepdims=True)
+            is_far_moved = lost > 2 * jnp.where(in_doubt, lost, 0).max(1, keepdims=True)
             takes_part = batch.by_rows(batch.problem.lower < batch.problem.upper).any(1)
-            is_wanted |= is_blurred & takes_part & in_doubt.any(1, keepdims=True)
+            is_wanted |= is_far_moved & takes_part & in_doubt.any(1, keepdims=True)
         order = _mixed_order(weights.shape[1])
         columns = batch.rows[:, order], weights[:, order]
         sums = product(self._strip, self._tile, batch.rows, is_wanted, *columns)

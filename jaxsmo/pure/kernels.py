@@ -17,7 +17,7 @@ class Precomputed(Kernel):
 
 
 @kernel_class
-class Quicker(Kernel):
+class DotsOrDifferences(Kernel):
     """A kernel by dot products about a `centre` if they `suffice`, and else by differences."""
 
     kernel: Kernel

@@ -55,7 +55,7 @@ def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, 
         if is_worth_storing(tuning, len(X), work, [len(X)] * problems):
             matrix = stored_by_squares(exact, len(X), tuning.stored_tile)
             return matrix, matrix, None
-    formula, scale = products.quicker(kernel, X)
+    formula, scale = products.formula_for_steps(kernel, X)
     return exact._replace(kernel=formula), exact, scale
 
 
@@ -97,7 +97,7 @@ def _solver(target: Target) -> Callable[[Data, Work], Point]:
             elif target.tuning.lanes == 1:
                 ends = lax.map(partial(one, solver), batches)
             else:
-                # Every problem would store a matrix of its own.
+                # Side by side, each problem would store a kernel matrix of its own, so none does.
                 frugal = target._replace(tuning=target.tuning._replace(stored_rows=0))
                 ends = jax.vmap(partial(one, partial(_solve, frugal)))(batches)
         return ends, jax.tree.map(lambda _: True, ends)

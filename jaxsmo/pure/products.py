@@ -12,14 +12,15 @@ from jaxsmo.engines.device.products import in_tiles
 from jaxsmo.engines.device.values import Dense, evaluate, weighted
 from jaxsmo.gram.centres import allows_centring, evenly_spaced, median
 from jaxsmo.kernels import RBF, Kernel, Linear, parts
-from jaxsmo.pure.kernels import Precomputed, Quicker
+from jaxsmo.pure.kernels import DotsOrDifferences, Precomputed
 
-# Values in one tile of a product: enough for an efficient matrix product, and a few megabytes.
+# A tile of this many values makes an efficient matrix product, and takes only a few megabytes.
 _TILE_VALUES, _TILE_WIDTH = 1 << 18, 256
-# Each strip of rows costs a derivative a pass over all the columns, so there are only so many.
+# A derivative passes over all the columns for each strip of rows, so their number is limited.
 _MOST_STRIPS = 16
-# Up to these many columns, distances by differences cost no more than by dot products, and little
-# enough for a check.
+# Distances can be computed from differences, which is accurate, or from dot products. Up to the
+# first number of columns, differences are no slower. Up to the second, they are fast enough for
+# checking a solution.
 _VERY_NARROW, _NARROW = 5, 32
 # Past this magnitude, dot products leave the solver's steps too few digits.
 _CANCELLING = 10.0
@@ -55,7 +56,7 @@ def _median(X: Array) -> Array:
     return jnp.asarray(median(lax.stop_gradient(evenly_spaced(X, _CENTRE_ROWS))))
 
 
-def quicker(kernel: Kernel, X: Array) -> tuple[Kernel, Array | None]:
+def formula_for_steps(kernel: Kernel, X: Array) -> tuple[Kernel, Array | None]:
     """Return a formula that is good enough for the solver's steps, though not for its check.
 
     If that is not the usual `formula`, its (n,) rounding scale comes with it, or zeros.
@@ -71,7 +72,7 @@ def quicker(kernel: Kernel, X: Array) -> tuple[Kernel, Array | None]:
     centre = _median(X)
     magnitude = kernel.magnitude(((X - centre) ** 2).sum(1))
     suffice = magnitude.max() < _CANCELLING * jnp.abs(fixed_diagonal(kernel, X)[0]) ** 0.5
-    return Quicker(kernel, centre, suffice), jnp.where(suffice, magnitude, 0)
+    return DotsOrDifferences(kernel, centre, suffice), jnp.where(suffice, magnitude, 0)
 
 
 def fixed_values(kernel: Kernel, A: Array, B: Array) -> Array:

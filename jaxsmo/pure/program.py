@@ -22,8 +22,8 @@ from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import AIM, Solution, Status, conclude
 from jaxsmo.runtime.backend import require_xla
 
-# A problem, and the (g,) sums of its groups. Those of `start` are right in value, but not in
-# derivative where the sum just fills its last variable.
+# This is a problem with the (g,) sums of its groups. Summing `start` would give the same values,
+# but the wrong derivative where a sum exactly fills its last variable.
 Posed = tuple[DualProblem, Array]
 
 # Steps are counted in 32 bits.

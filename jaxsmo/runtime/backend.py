@@ -24,8 +24,8 @@ T = TypeVar("T")
 AXIS = "devices"
 SPLIT, COPIED = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
 
-# The shares of memory that kernel values take unless the user names a size, and at most. An
-# accelerator's pool is this process's own, but its rows and tiles need room there too.
+# Kernel values take the first share of the memory by default, and at most the second if the user
+# names a size. An accelerator gives less, because the rows and tiles need room there too.
 _HOST_CACHE_SHARES, _ACCELERATOR_CACHE_SHARES = (0.25, 1.0), (1 / 3, 0.5)
 # More threads than this would only wait for the interpreter lock.
 _MOST_THREADS = 8

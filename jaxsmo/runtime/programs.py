@@ -14,7 +14,7 @@ class Programs(dict[Hashable, Callable[..., Any]]):
 
 
 _SHARED = Programs()
-# By the identity of the user's function, which the programs' holder keeps alive.
+# The keys are the `id`s of users' functions. Whoever holds the programs keeps the function alive.
 _OF_FUNCTIONS: weakref.WeakValueDictionary[int, Programs] = weakref.WeakValueDictionary()
 
 

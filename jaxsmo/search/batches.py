@@ -32,7 +32,7 @@ from jaxsmo.solvers.plan import Sharing, plan_search, uses_device_engine
 from jaxsmo.solvers.settings import Settings
 from jaxsmo.solvers.warm_start import Point
 
-# About how many kernel values a solve reads for each variable, unless the problem is smaller.
+# A solve reads about this many kernel values for each variable, unless the problem is smaller.
 _VALUES_PER_VARIABLE = 1500
 
 
@@ -102,21 +102,17 @@ class Poser:
         weight = table.weight[rows]
         if not weight.any():
             raise ValueError("sample_weight is zero on all the training rows.")
+        is_small = len(rows) <= HOST_DRIVERS.tiny_variables
         if self._kernel is None:
             self._kernel = number, table.kernel(model, rows, weight)
         elif candidate.kernel_varies and self._kernel[0] != number:
-            gamma = (
-                table.quick_gamma(rows, weight)
-                if len(rows) <= HOST_DRIVERS.tiny_variables
-                else None
-            )
+            gamma = table.scale_gamma(rows, weight) if is_small else None
             last: Any = self._kernel[1]
             kernel = replace(last, gamma=gamma) if gamma else table.kernel(model, rows, weight)
             self._kernel = number, kernel
         key = None
-        is_small = len(rows) <= HOST_DRIVERS.tiny_variables
         if is_small and not needs_model and y is not None and y.ndim == 1 and not table.is_weighted:
-            # In the order of their labels, most folds and permutations pose the same problems.
+            # Once sorted by label, most folds and permutations pose the same problems.
             order = y.argsort(kind="stable")
             rows, y = rows[order], y[order]
             key = candidate.number, fold.is_permuted, y.tobytes()

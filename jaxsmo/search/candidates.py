@@ -108,7 +108,7 @@ class Candidate:
         # A smaller nu is a weaker penalty, as a larger C is.
         name, self.position = ("C", model.C) if hasattr(model, "C") else ("nu", -model.nu)
         self.path_key = _key(params, params.keys() - {prefix + name})
-        # Where such fits end depends on where they start.
+        # With an indefinite kernel or a limit on the steps, the result would depend on the start.
         is_indefinite = model.kernel == "sigmoid" or any(
             isinstance(part, kernels.Sigmoid) for part in kernels.parts(model.kernel)
         )

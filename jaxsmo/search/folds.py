@@ -13,7 +13,7 @@ from sklearn.utils import _safe_indexing, check_random_state, get_tags
 
 from jaxsmo._util.arrays import Indices, row_count
 
-# Patterns of stratified folds that are kept. With few classes there are no more than this.
+# At most so many patterns of stratified folds are kept. A few classes give no more than this.
 _PATTERNS = 128
 
 Split = tuple[Indices, Indices]

@@ -155,7 +155,7 @@ class HeldOutLoss:
         self._solve(setting)
         parts = [_essential(problem) for problem in self._solved]
         largest = max(len(part.sample) for part in parts)
-        # One shape for all problems, kept while it serves: each is a compiled program.
+        # Each size is a compiled program, so all problems share one, which is kept while it fits.
         if not largest <= self._size < 4 * max(largest, _FEWEST_VECTORS):
             longest = max(len(problem.sample) for problem in self._posed)
             self._size = min(bucket(largest, _FEWEST_VECTORS), longest)

@@ -102,7 +102,7 @@ class Table:
             shifts = sums / self.X.shape[1]
             return self.X[:, 0] + shifts, squares / self.X.shape[1] - shifts**2
 
-    def quick_gamma(self, rows: Indices, weight: Floats) -> float | None:
+    def scale_gamma(self, rows: Indices, weight: Floats) -> float | None:
         """Return what `gamma="scale"` comes to on `rows`, without a pass over their entries.
 
         `None` leaves an unusual case to `kernel`.

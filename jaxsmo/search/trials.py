@@ -29,9 +29,9 @@ from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
 from jaxsmo.search.tables import Table, TransformedTable
 
-# Folds posed at a time: enough to fill the device's calls, few enough to overlap with them.
+# So many folds are posed at a time: they fill the device's calls, and posing overlaps solving.
 _FOLDS = 256
-# What a batch keeps for each problem and row of the table: its box, solution, errors and values.
+# A batch keeps a box, a solution, errors and values for each problem and row of the table.
 _BYTES_PER_ROW = 128
 # A thread solves one batch while the next waits for it.
 _BATCHES_PER_THREAD = 2
@@ -169,10 +169,10 @@ class Trials:
                 fits.append(fit)
                 problems += len(fit.point.problems)
                 if problems * backend.workers >= room:
-                    yield from _seal(table, fits, len(by_kernel), backend)
+                    yield from _batched(table, fits, len(by_kernel), backend)
                     fits, problems = [], 0
             if backend and fits:
-                yield from _seal(table, fits, len(by_kernel), backend)
+                yield from _batched(table, fits, len(by_kernel), backend)
 
     def _collect(self, batch: Batch, future: Future[None]) -> Iterator[Trial]:
         error = future.exception()
@@ -240,7 +240,7 @@ def _singles(
     return _Singles([(candidate, *fold) for fold in folds for candidate in candidates], error)
 
 
-def _seal(
+def _batched(
     table: Table, fits: list[PosedFit], kernel_count: int, backend: Backend
 ) -> list[Batch] | list[_Singles]:
     try:

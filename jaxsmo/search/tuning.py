@@ -31,7 +31,7 @@ _FIRST_SLOPE = 2.0
 # Gradients need dense rows: this many values are a gigabyte.
 _MOST_DENSE_VALUES = 1 << 27
 
-# Each learned value's logarithm, less that of its start.
+# A position holds the logarithm of each learned value, less that of its start.
 Position = dict[str, Any]
 
 

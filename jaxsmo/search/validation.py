@@ -25,7 +25,7 @@ from jaxsmo.search.scoring import Routed, Scoring, route
 from jaxsmo.search.trials import Trial, Trials
 
 _LOWEST = float(np.finfo(float).min)
-# Methods with a column for each class, and its value where a fold has not seen the class.
+# These methods have a column for each class, with this value where a fold has not seen the class.
 _ABSENT = {"decision_function": _LOWEST, "predict_log_proba": _LOWEST, "predict_proba": 0.0}
 
 
