@@ -98,8 +98,8 @@ def _solver(target: Target) -> Callable[[Data, Work], Point]:
                 ends = lax.map(partial(one, solver), batches)
             else:
                 # Side by side, each problem would store a kernel matrix of its own, so none does.
-                frugal = target._replace(tuning=target.tuning._replace(stored_rows=0))
-                ends = jax.vmap(partial(one, partial(_solve, frugal)))(batches)
+                unstored = target._replace(tuning=target.tuning._replace(stored_rows=0))
+                ends = jax.vmap(partial(one, partial(_solve, unstored)))(batches)
         return ends, jax.tree.map(lambda _: True, ends)
 
     return solver
