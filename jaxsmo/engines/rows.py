@@ -120,6 +120,8 @@ class DenseRows:
         if self._table is None:
             out = aligned((size, self.width), self.dtype)
             self._convert(index, out)
+        elif count == size and (np.diff(index) == 1).all():  # a view then needs no copy
+            out = self._table[index[0] : index[0] + size]
         else:
             out = aligned((size, self.width), self._table.dtype)
             np.take(self._table, index, axis=0, out=out[:count], mode="clip")
