@@ -155,6 +155,11 @@ class TiledGram(Gram):
             return self._times_by_w(product)
         return self._times_by_values(product)
 
+    def _is_cheaper_together(self, values: int, products: list[MatVec]) -> bool:
+        weighing = CPU_COSTS.outputs + CPU_COSTS.output * bucket(len(products), 8)
+        apart = sum(product.size * self.cost + CPU_COSTS.call for product in products)
+        return values * (self.cost + weighing) < apart
+
     def _times_by_w(self, product: MatVec) -> Floats:
         """Return the linear kernel's product as X w, with w = Σ βⱼ xⱼ, which needs no values."""
         rows, columns, weights = product

@@ -82,6 +82,8 @@ class Costs(NamedTuple):
     sparse_value: float  # one value of two sparse rows
     nonzero: float  # and each non-zero of the first of them
     call: float  # the round trips to the device, and the padding, of one small product
+    outputs: float  # weighing one value for several outputs in place of one
+    output: float  # and each of those outputs
     gather: float  # one stored value, read from a scattered place
     lookup: float  # one float64 value, from a search's stored dot products
     worth_caching: float  # a value that costs more repays storing it in memory that is new
@@ -117,6 +119,8 @@ CPU_COSTS = Costs(
     sparse_value=1.4,
     nonzero=0.05,
     call=300e3,
+    outputs=0.06,  # satimage-grid takes 1.09 times as long if values are only counted
+    output=0.008,
     gather=1.3,
     lookup=2.1,
     worth_caching=1.9,

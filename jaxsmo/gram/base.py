@@ -72,12 +72,16 @@ class Gram(ABC):
         found = iter(self._times_together(needed) if needed else ())
         return [next(found) if p.size else np.zeros(len(p.rows)) for p in products]
 
+    def _is_cheaper_together(self, values: int, products: list[MatVec]) -> bool:
+        """Whether one product that needs so many `values` costs less than the separate ones."""
+        return values < sum(product.size for product in products)
+
     def _times_together(self, products: list[MatVec]) -> list[Floats]:
-        """Compute the products as one, with a matrix of weights, if that takes fewer values."""
+        """Compute the products as one, with a matrix of weights, if that costs less."""
         if len(products) > 1:
             rows = union([product.rows for product in products])
             columns = union([product.columns for product in products])
-            if len(rows) * len(columns) < sum(product.size for product in products):
+            if self._is_cheaper_together(len(rows) * len(columns), products):
                 weights = np.zeros((len(columns), len(products)))
                 for output, product in enumerate(products):
                     weights[np.searchsorted(columns, product.columns), output] = product.weights
