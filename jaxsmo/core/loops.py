@@ -62,7 +62,7 @@ def each(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def into_one_batch(function: Callable[[Any], T], count: int, is_batched: Any, batch: Any) -> T:
-    """Serve the `count` lanes of a `vmap` by one call of a function that takes a batch already."""
+    """Serve the `count` elements of a `vmap` by one call of a function that takes a batch."""
 
     def joined(has_axis: bool, array: Array) -> Array:
         return lax.collapse(array if has_axis else lax.broadcast(array, (count,)), 0, 2)
@@ -73,7 +73,7 @@ def into_one_batch(function: Callable[[Any], T], count: int, is_batched: Any, ba
 
 
 def when(is_needed: Array, change: Callable[[T], T], state: T) -> T:
-    """Apply `change` or not. Under `vmap`, unlike `lax.cond`, it runs only if a lane needs it."""
+    """Apply `change` or not. Under `vmap`, unlike `lax.cond`, it is skipped if none needs it."""
 
     def once(carried: tuple[Array, T]) -> tuple[Array, T]:
         return jnp.array(False), change(carried[1])

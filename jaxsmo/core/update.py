@@ -15,7 +15,31 @@ from jaxsmo.qp.problem import DualProblem
 Row = Callable[[Window], Array]
 
 # Rooms that are equal in exact arithmetic differ by about this much after many steps.
-_CRUMB_ULPS = 16
+_BOUND_ULPS = 16
+
+
+def move_pair(
+    beta_i: Array, beta_j: Array, *, upper_i: Array, lower_j: Array, slope: Array, curvature: Array
+) -> tuple[Array, Array, Array]:
+    """Raise βᵢ and lower βⱼ by the best amount; return both and that amount. All are scalars.
+
+    Moving by t changes the objective by −slope · t + ½ curvature · t².
+    """
+    room_i, room_j = upper_i - beta_i, beta_j - lower_j
+    room = jnp.minimum(room_i, room_j)
+    # With no positive curvature the objective falls all the way to the boundary.
+    stops_inside = (curvature > 0) & (slope < curvature * room)
+    shift = lax.select(stops_inside, slope / curvature, room)
+    shift = lax.select(slope > 0, shift, jnp.zeros_like(shift))
+    # A bound is assigned, not reached by addition, and also from a few ulps short of it: a variable
+    # just inside would count as free, and fix an intercept that the problem leaves open.
+    rounding = _BOUND_ULPS * np.finfo(shift.dtype).eps * (jnp.abs(beta_i) + jnp.abs(beta_j))
+    reach = shift + jnp.minimum(shift, rounding)
+    return (
+        lax.select(reach >= room_i, upper_i, beta_i + shift),
+        lax.select(reach >= room_j, lower_j, beta_j - shift),
+        shift,
+    )
 
 
 def _cut(values: Array, cut: Window) -> AnyArray:
@@ -25,27 +49,6 @@ def _cut(values: Array, cut: Window) -> AnyArray:
 def as_row(values: AnyArray) -> Row:
     """Return the `Row` of (m,) values. It may be an argument of a jitted function."""
     return jax.tree_util.Partial(_cut, values)  # type: ignore[no-untyped-call]
-
-
-def move_pair(
-    beta_i: Array, beta_j: Array, *, upper_i: Array, lower_j: Array, slope: Array, curvature: Array
-) -> tuple[Array, Array, Array]:
-    """Raise βᵢ and lower βⱼ by the best amount; return both and that amount. All scalars."""
-    headroom, legroom = upper_i - beta_i, beta_j - lower_j
-    room = jnp.minimum(headroom, legroom)
-    # With no positive curvature the objective falls all the way to the boundary.
-    stops_inside = (curvature > 0) & (slope < curvature * room)
-    shift = lax.select(stops_inside, slope / curvature, room)
-    shift = lax.select(slope > 0, shift, jnp.zeros_like(shift))
-    # A bound is assigned, not reached by addition, and also from a few ulps short of it: a variable
-    # just inside would count as free, and fix an intercept that the problem leaves open.
-    crumb = _CRUMB_ULPS * np.finfo(shift.dtype).eps * (jnp.abs(beta_i) + jnp.abs(beta_j))
-    reach = shift + jnp.minimum(shift, crumb)
-    return (
-        lax.select(reach >= headroom, upper_i, beta_i + shift),
-        lax.select(reach >= legroom, lower_j, beta_j - shift),
-        shift,
-    )
 
 
 def entry(row: Row, index: Array) -> Array:

@@ -68,10 +68,10 @@ def fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
     """Spread `total` over the first variables, filling each to its capacity."""
     xp = namespace(capacity)
     after = xp.cumsum(capacity)
-    # A crumb left by rounding would look like a free variable and fix the intercept.
-    crumb = 4 * xp.finfo(capacity.dtype).eps * total
+    # A remainder left by rounding would look like a free variable and fix the intercept.
+    rounding = 4 * xp.finfo(capacity.dtype).eps * total
     left = total - (after - capacity)
-    return xp.where(after <= total + crumb, capacity, xp.where(left > crumb, left, 0))
+    return xp.where(after <= total + rounding, capacity, xp.where(left > rounding, left, 0))
 
 
 def make_feasible(problem: DualProblem, beta: V, sums: AnyArray = None) -> V:

@@ -5,6 +5,7 @@ then raises or warns exactly as `fit` does, and spoils no other. Any other error
 """
 
 import itertools
+import sys
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -92,7 +93,7 @@ class Trials:
         # There is a pool for each number of threads. All devices that take one thread share it,
         # because programs that span devices must start in the same order on each.
         pools: dict[int, Pool] = {}
-        device = jax.default_device.value
+        device, explained = jax.default_device.value, set()
         running: deque[tuple[Batch, Future[None]]] = deque()
 
         def solve(batch: Batch, threads: int) -> None:
@@ -104,6 +105,9 @@ class Trials:
                 if isinstance(work, _Singles):
                     yield from self._fit_each(work)
                     continue
+                if self.verbose and work.sharing not in explained:
+                    explained.add(work.sharing)
+                    tqdm.write(f"SMO: solving fits {work.sharing.value}", sys.stderr)
                 threads = work.source.backend.workers
                 if threads not in pools:
                     pools[threads] = stack.enter_context(Pool(threads))

@@ -76,8 +76,11 @@ def solve(
                     is_block = isinstance(next(iter(works.values())), blocks.Block)
                     answers |= (_solve_blocks if is_block else _multiply)(grams[is_exact], works)
 
+    solved: dict[int, Solution] = {}
     with mapper(sharing.threads) as each:
-        return {n: end for ends in each(solve_group, sharing.groups) for n, end in ends.items()}
+        for ends in each(solve_group, sharing.groups):
+            solved |= ends
+    return solved
 
 
 def _next_turn(

@@ -1,7 +1,8 @@
 """SMO by decomposition, for one problem: from its start to a verified solution.
 
 The loop is in `Decomposition._solve`. It holds no kernel values and runs no program. It yields a
-request whenever it needs either, and `solvers.block` answers.
+request whenever it needs either, and `solvers.block` answers. The *aim* is the gap at which the
+loop stops: a little under `tol`, to leave room for rounding.
 """
 
 import itertools
@@ -74,7 +75,7 @@ class Decomposition:
         self.status, self._checks = Status.RUNNING, 0
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
         self._diagonal, self._finish = diagonal, finish
-        self._keeps_blocks_small = keeps_blocks_small
+        self._moved, self._keeps_blocks_small = np.zeros(0, np.intp), keeps_blocks_small
 
     def run(self) -> Requesting[Solution]:
         """Yield requests until the problem has its solution, which is the generator's value."""
@@ -84,19 +85,6 @@ class Decomposition:
         )
         self._finish(end)
         return end
-
-    def _solve_another(self, problem: DualProblem) -> Requesting[Solution]:
-        """Solve another problem over the same variables, within what is left of the limits."""
-        return Decomposition(
-            problem,
-            replace(self.settings, max_steps=self.settings.max_steps - self.steps),
-            scale=self.drift.scale,
-            diagonal=self._diagonal,
-            dtype=np.float64,
-            steps=0,
-            keeps_blocks_small=self._keeps_blocks_small,
-            note=ignore_progress,
-        )._solve()
 
     def _solve(self) -> Requesting[Solution]:
         """Solve blocks until the active gap is within the aim, unshrink, check, and repeat."""
@@ -116,38 +104,6 @@ class Decomposition:
                 return solution
             # From exact errors, a small correction in float32 is rounded far less than the fit was.
             self.is_exact |= self.progress.is_slow or self._checks > 1
-
-    def _account(self, changed: Indices, change: Floats, *, is_unshrinking: bool = False) -> None:
-        """Add the rounding of one update of the errors to the estimate of their drift."""
-        if not self.is_exact or self.drift.is_float64:
-            (self.drift.catch_up if is_unshrinking else self.drift.add)(changed, change)
-
-    def _admit(self, updates: list[PendingUpdate]) -> Requesting[None]:
-        products = self.products.each(updates, is_exact=self.is_exact)
-        self.active.admit(updates, (yield from products))
-
-    @property
-    def _wants_remedy(self) -> bool:
-        progress = self.progress
-        return progress.wants_restart or (
-            progress.is_slow and progress.total_work > self._margin.due
-        )
-
-    def _remedy(self) -> Requesting[None]:
-        """Give up if the margin has collapsed, or else restart if that is due."""
-        yield from self._unshrink()
-        active, progress, margin, problem = self.active, self.progress, self._margin, self.problem
-        beta, errors = active.beta, active.errors
-        errors[:] = yield from exact_errors(problem, beta, self.products)
-        if margin.has_collapsed(beta, errors, progress.total_work):
-            self.status = Status.STALLED
-        elif progress.wants_restart:
-            better = yield from progress.restart(
-                problem, beta, errors, self.products, aim=self._aim, most_work=margin.most_work
-            )
-            if better is not None:
-                active.move(np.arange(len(beta)), problem, better[0])
-                errors[:] = better[1]
 
     def _admit_in_portions(self) -> Requesting[None]:
         """Grow the problem from a random sample of its rows.
@@ -175,44 +131,6 @@ class Decomposition:
             seen = stop
             arriving = int(min(max(_NEW_VECTORS / rate, seen / 16), _GROWTH * seen))
 
-    def _unshrink(self) -> Requesting[None]:
-        """Bring every shrunk variable up to date, and make it active again."""
-        if self.active.is_shrunk:
-            updates = self.active.unshrink()
-            self._account(updates[-1].changed, updates[-1].change, is_unshrinking=True)
-            yield from self._admit(updates)
-
-    def _measure(self) -> None:
-        """Find the active variables' gap, and the gap to aim for."""
-        active = self.active
-        self._ends = ends = optimality.extremes(active.errors, active.masks)
-        self.gap = float(ends.gap)
-        offsets = ends.middle
-        # The offsets that `conclude` uses cost more, and can give nu-SVC a smaller unit.
-        if self._checks and self.problem.margin.any():
-            offsets = optimality.offsets(active.problem, active.beta, active.errors)
-        self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
-        if self.is_exact:
-            scale = self.drift.scale[active.members]
-            floor = float(gap_rounding(active.problem, scale, active.beta))
-        else:
-            floor = self.drift.typical
-        tol = self.settings.tol * self._unit
-        # Going a little further is cheaper than checking every free variable in float64.
-        doubt = 0.0 if self.is_exact else self.drift.usual_doubt
-        self._aim = max(AIM * tol - max(floor, doubt if doubt < _MOST_DOUBT * tol else 0.0), floor)
-        if np.isnan(self.gap) or self.gap == np.inf:
-            self.status = Status.NONFINITE
-
-    def _is_settled(self) -> bool:
-        """Measure, and say whether steps at the present precision have nothing more to give."""
-        self._measure()
-        if self.status == Status.RUNNING and self.gap > self._aim:
-            limit = self.settings.limit_reached(self.steps)
-            self.status = Status.STALLED if self.progress.has_stalled else limit
-        needs_float64 = self.progress.is_slow and not self.is_exact
-        return self.status != Status.RUNNING or self.gap <= self._aim or needs_float64
-
     def _solve_blocks_until(self, enough: float) -> Requesting[None]:
         """Solve blocks until the active gap is settled or is `enough`."""
         for blocks in itertools.count():
@@ -227,7 +145,11 @@ class Decomposition:
         """Choose a working set, have the inner loop solve it, and update the active errors."""
         active, progress = self.active, self.progress
         places = working_set.choose(
-            active, self._ends, last_steps=self._last_steps, keeps_small=self._keeps_blocks_small
+            active,
+            self._ends,
+            self._moved,
+            last_steps=self._last_steps,
+            keeps_small=self._keeps_blocks_small,
         )
         part = active.problem.take(places)._replace(start=active.beta[places])
         # Only differences within a group matter, and float32 resolves them best near zero.
@@ -256,6 +178,7 @@ class Decomposition:
         gain = float(((beta - part.start) * (errors + new_errors)).sum()) / 2
         progress.record(size, solved.steps, gap=self.gap, gain=gain)
         changed, change = active.move(places, part, beta)
+        self._moved = changed
         self._note(active.all_beta)
         self._account(changed, change)
         active.errors[places] = new_errors + offsets
@@ -273,6 +196,53 @@ class Decomposition:
         self.active.errors[is_outside] -= yield from self.products.one(
             outside, is_exact=self.is_exact
         )
+
+    def _unshrink(self) -> Requesting[None]:
+        """Bring every shrunk variable up to date, and make it active again."""
+        if self.active.is_shrunk:
+            updates = self.active.unshrink()
+            self._account(updates[-1].changed, updates[-1].change, is_unshrinking=True)
+            yield from self._admit(updates)
+
+    def _admit(self, updates: list[PendingUpdate]) -> Requesting[None]:
+        products = self.products.each(updates, is_exact=self.is_exact)
+        self.active.admit(updates, (yield from products))
+
+    def _account(self, changed: Indices, change: Floats, *, is_unshrinking: bool = False) -> None:
+        """Add the rounding of one update of the errors to the estimate of their drift."""
+        if not self.is_exact or self.drift.is_float64:
+            (self.drift.catch_up if is_unshrinking else self.drift.add)(changed, change)
+
+    def _is_settled(self) -> bool:
+        """Measure, and say whether steps at the present precision have nothing more to give."""
+        self._measure()
+        if self.status == Status.RUNNING and self.gap > self._aim:
+            limit = self.settings.limit_reached(self.steps)
+            self.status = Status.STALLED if self.progress.has_stalled else limit
+        needs_float64 = self.progress.is_slow and not self.is_exact
+        return self.status != Status.RUNNING or self.gap <= self._aim or needs_float64
+
+    def _measure(self) -> None:
+        """Find the active variables' gap, and the gap to aim for."""
+        active = self.active
+        self._ends = ends = optimality.extremes(active.errors, active.masks)
+        self.gap = float(ends.gap)
+        offsets = ends.middle
+        # The offsets that `conclude` uses cost more, and can give nu-SVC a smaller unit.
+        if self._checks and self.problem.margin.any():
+            offsets = optimality.offsets(active.problem, active.beta, active.errors)
+        self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
+        if self.is_exact:
+            scale = self.drift.scale[active.members]
+            floor = float(gap_rounding(active.problem, scale, active.beta))
+        else:
+            floor = self.drift.typical
+        tol = self.settings.tol * self._unit
+        # Going a little further is cheaper than checking every free variable in float64.
+        doubt = 0.0 if self.is_exact else self.drift.usual_doubt
+        self._aim = max(AIM * tol - max(floor, doubt if doubt < _MOST_DOUBT * tol else 0.0), floor)
+        if np.isnan(self.gap) or self.gap == np.inf:
+            self.status = Status.NONFINITE
 
     def _check(self, *, is_last: bool) -> Requesting[Solution]:
         """Recompute in float64 every error that could decide convergence, and judge the result.
@@ -314,3 +284,38 @@ class Decomposition:
         if solution.status == Status.RUNNING:
             active.shrink_to(is_known | (active.violations(self._ends) >= 0))
         return solution
+
+    @property
+    def _wants_remedy(self) -> bool:
+        progress = self.progress
+        is_due = progress.is_slow and progress.total_work > self._margin.due
+        return progress.wants_restart or is_due
+
+    def _remedy(self) -> Requesting[None]:
+        """Give up if the margin has collapsed, or else restart if that is due."""
+        yield from self._unshrink()
+        active, progress, margin, problem = self.active, self.progress, self._margin, self.problem
+        beta, errors = active.beta, active.errors
+        errors[:] = yield from exact_errors(problem, beta, self.products)
+        if margin.has_collapsed(beta, errors, progress.total_work):
+            self.status = Status.STALLED
+        elif progress.wants_restart:
+            better = yield from progress.restart(
+                problem, beta, errors, self.products, aim=self._aim, most_work=margin.most_work
+            )
+            if better is not None:
+                active.move(np.arange(len(beta)), problem, better[0])
+                errors[:] = better[1]
+
+    def _solve_another(self, problem: DualProblem) -> Requesting[Solution]:
+        """Solve another problem over the same variables, within what is left of the limits."""
+        return Decomposition(
+            problem,
+            replace(self.settings, max_steps=self.settings.max_steps - self.steps),
+            scale=self.drift.scale,
+            diagonal=self._diagonal,
+            dtype=np.float64,
+            steps=0,
+            keeps_blocks_small=self._keeps_blocks_small,
+            note=ignore_progress,
+        )._solve()

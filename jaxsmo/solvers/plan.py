@@ -132,7 +132,7 @@ _PATHS: tuple[tuple[Path, Callable[[_Facts, DualProblem], bool], str], ...] = (
     (
         Path.BLOCK,
         lambda fit, problem: True,
-        "no earlier path applies, or one left the work unfinished",
+        "it takes what is too large for the other paths, or what they left unfinished",
     ),
 )
 
@@ -180,7 +180,7 @@ def plan_fit(source: Source, problems: list[DualProblem], settings: Settings) ->
 class Sharing(enum.Enum):
     """The ways to solve a batch of a search's fits, each with its reason."""
 
-    TINY = "many problems to a call, because they are tiny and there are hundreds of them"
+    TINY = "many to a call, because they are tiny and there are hundreds of them"
     TOGETHER = "all at once, because they share a cache or a device, or must start from zero"
     WARM = "along paths of rising C, each point starting from the solution before it"
 

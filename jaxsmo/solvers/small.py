@@ -19,6 +19,10 @@ from jaxsmo.qp.solution import AIM, Solution, conclude_from_fresh_errors, unstac
 from jaxsmo.solvers.ill_conditioned.progress import BLOCK_STEPS
 from jaxsmo.solvers.settings import Settings
 
+# A thread takes about this many calls at a time: enough to spread the cost of handing them over,
+# and few enough to stop promptly.
+_CALLS_PER_JOB = 4
+
 
 def _step_limit(size: int, settings: Settings) -> int:
     return int(min(BLOCK_STEPS * size, settings.steps_allowed))
@@ -33,21 +37,26 @@ def solve(
     values = sum(len(call.numbers) * call.size**2 for call in calls)
     gram = stored_if_cheaper(source, list(problems.values()), values, settings.cache_bytes)
     scale, tol = source.rounding_scale, settings.tol
-
-    def solve_call(call: blocks.Call) -> dict[int, Solution]:
-        own, limit = [problems[number] for number in call.numbers], _step_limit(call.size, settings)
-        batch, end, _ = blocks.solve(
-            gram, [blocks.Block(p, None, AIM * tol, 0, limit) for p in own], call
-        )
-        with np.errstate(all="ignore"):  # An unbounded problem ends with infinities.
-            judged = conclude_from_fresh_errors(
-                batch, end.beta, end.errors, scale=scale[batch.sample], tol=tol, steps=end.steps
-            )
-        return settings.published(dict(zip(call.numbers, unstacked(judged, own), strict=True)))
-
     is_long = sum(length**2 for length in lengths.values()) > HOST_DRIVERS.threaded_values
-    with mapper(min(free_cores(source.workers), len(calls)) if is_long else 1) as each:
-        return {number: end for ends in each(solve_call, calls) for number, end in ends.items()}
+    threads = free_cores(source.workers) if is_long else 1
+    count = min(max(threads, len(calls) // _CALLS_PER_JOB), len(calls))
+    jobs = [calls[first::count] for first in range(count)]
+
+    def solve_calls(job: list[blocks.Call]) -> dict[int, Solution]:
+        ends: dict[int, Solution] = {}
+        for call in job:
+            own, limit = [problems[n] for n in call.numbers], _step_limit(call.size, settings)
+            whole = [blocks.Block(problem, None, AIM * tol, 0, limit) for problem in own]
+            batch, (beta, errors, steps, *_), _ = blocks.solve(gram, whole, call)
+            with np.errstate(all="ignore"):  # An unbounded problem ends with infinities.
+                judged = conclude_from_fresh_errors(
+                    batch, beta, errors, scale=scale[batch.sample], tol=tol, steps=steps
+                )
+            ends.update(zip(call.numbers, unstacked(judged, own), strict=True))
+        return settings.published(ends)
+
+    with mapper(min(threads, len(jobs))) as each:
+        return {number: end for ends in each(solve_calls, jobs) for number, end in ends.items()}
 
 
 def solve_and_score(

@@ -46,11 +46,14 @@ def _varied(scores: Floats, count: int, above: float) -> Indices:
     return np.union1d(worst, places[np.arange(rest) * len(places) // rest])
 
 
-def choose(active: ActiveSet, ends: Extremes, *, last_steps: float, keeps_small: bool) -> Indices:
+def choose(
+    active: ActiveSet, ends: Extremes, moved: Indices, *, last_steps: float, keeps_small: bool
+) -> Indices:
     """Return the sorted active places of the next working set.
 
-    It holds the free variables, and the worst violators of each group in each direction. With
-    `keeps_small` it takes few violators, for when each new row costs a whole column of a cache.
+    It holds the free variables, and the worst violators of each group in each direction. `moved`
+    lists the variables that the last working set changed, in `last_steps`. With `keeps_small` it
+    takes few violators, for when each new row costs a whole column of a cache.
     """
     count = len(active.members)
     free = np.flatnonzero(optimality.is_free(active.problem, active.beta))
@@ -63,8 +66,10 @@ def choose(active: ActiveSet, ends: Extremes, *, last_steps: float, keeps_small:
         size = min(size, max(int(_PLACES_PER_FREE * len(free)), len(free) + _FEWEST_VIOLATORS))
     if count <= min(size if keeps_small else _WORTH_ALL * size, BLOCK_SIZES[-1]):
         return np.arange(count)
-    if len(free) > size / _PLACES_PER_FREE:  # They do not all fit, so they get half of the block.
-        free = free[:: -(-2 * len(free) // size)]
+    if len(free) > size / _PLACES_PER_FREE:
+        # They do not all fit, so those that moved last get up to half of the block.
+        free = free[np.isin(active.members[free], moved, kind="table")]
+        free = free[:: -(-2 * len(free) // size) or 1]
     chosen, room = np.zeros(count, bool), size - len(free)
     chosen[free] = True
     sides = [*zip(rising, ends.low, strict=True), *zip(falling, -ends.high, strict=True)]

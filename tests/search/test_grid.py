@@ -351,6 +351,7 @@ def test_clone_pickle_nesting_and_the_bar(capsys):
     np.testing.assert_array_equal(*nested)
     assert capsys.readouterr().err == ""
     fitted = clone(search).set_params(verbose=1).fit(X, y)
-    assert "18/18" in capsys.readouterr().err
+    shown = capsys.readouterr().err
+    assert "18/18" in shown and shown.count("SMO: solving fits") == 1
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).predict(X), fitted.predict(X))
     assert not hasattr(search.estimator, "classes_")

@@ -79,9 +79,6 @@ class _Design:
         return np.asarray((self._X @ w - self._centre @ w)[self._sample] + offsets @ self._groups)
 
     def transposed_times(self, beta: Floats) -> Floats:
-        used = np.flatnonzero(beta)
-        if 16 * len(used) < len(beta):
-            return beta[used] @ self.rows(used)
         sums = np.bincount(self._sample, beta, self._X.shape[0]) @ self._X
         return np.concatenate([sums - self._centre * beta.sum(), self._groups @ beta])
 

@@ -63,7 +63,7 @@ def test_a_margin_lost_in_rounding_is_refused_at_once(most_steps):
 
 @pytest.mark.parametrize("Model", [SVC, SVR])
 def test_a_hard_margin_on_noise_is_refused(monkeypatch, most_steps, Model):
-    monkeypatch.setattr(margin, "_HARD_WORK", 2e8)  # the same course, only shorter
+    monkeypatch.setattr(margin, "_HARD_WORK", 2e8)  # the same work, only less of it
     most_steps(800_000)
     with pytest.raises(ValueError, match="hard margin"):
         Model(C=np.inf).fit(*noisy(3000, 4, 1))
