@@ -66,7 +66,10 @@ def stored_if_cheaper(
         return gram
     rows = union([problem.sample for problem in problems])
     storing = len(rows) ** 2 * (gram.cost / 2 + HOST_DRIVERS.store_cost)
-    if values * (gram.cost - CPU_COSTS.gather) - storing > CPU_COSTS.call:
+    # Problems over the same rows read a stored row in order, which costs next to nothing. Narrow
+    # rows are the exception, because the inner loop computes just the values that it needs.
+    is_in_order = not gram.is_narrow and all(len(p.sample) >= len(rows) for p in problems)
+    if values * (gram.cost - (0 if is_in_order else CPU_COSTS.gather)) - storing > CPU_COSTS.call:
         cache = CachedGram(gram, rows, budget)
         if cache.capacity == len(rows):
             cache.fill()
