@@ -30,6 +30,10 @@ from jaxsmo.search.trials import Part, Trial
 
 # What `make_scorer` returns. Such a scorer only asks its estimator for predictions.
 _MetricScorer = type(get_scorer("accuracy"))
+# Scorers, by the start of their names, that depend only on the confusion matrix.
+_COUNTING = ("balanced_accuracy", "f1", "jaccard", "matthews_corrcoef", "precision", "recall")
+# Only a few rows are likely to give the same confusion matrix twice.
+_FEW_ROWS = 256
 
 
 def is_routing() -> bool:
@@ -116,15 +120,21 @@ class Scoring:
         return "sample_weight" in inspect.signature(function).parameters
 
     def _statistic(self, name: str, model: Any, part: Part) -> Hashable:
-        """Return the counts that determine an unweighted accuracy, or `None` for any other score.
+        """Return something that determines an unweighted score, or `None`.
 
         A scorer's checks cost more than a small fit, so it is called once for each such value.
         """
+        given = self._given[name]
         if not isinstance(part.X, Scored) or not isinstance(model, ClassifierMixin):
             return None
-        if part.y.ndim != 1 or self._given[name] not in (None, "accuracy"):
+        if part.y.ndim != 1 or callable(given):
             return None
-        return name, len(part.y), np.count_nonzero(model.predict(part.X) == part.y)
+        if given in (None, "accuracy"):
+            return name, len(part.y), np.count_nonzero(model.predict(part.X) == part.y)
+        if given.startswith(_COUNTING) and len(part.y) <= _FEW_ROWS:
+            pairs = zip(part.y.tolist(), model.predict(part.X).tolist(), strict=True)
+            return name, len(model.classes_), frozenset(Counter(pairs).items())
+        return None
 
     def _score(self, name: str, model: Any, part: Part, params: dict[str, Any]) -> dict[str, Any]:
         try:
