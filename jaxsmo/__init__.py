@@ -14,6 +14,8 @@ _HOMES = {
     "SVR": "estimators.svm",
     "NuSVR": "estimators.svm",
     "OneClassSVM": "estimators.svm",
+    "LinearSVC": "estimators.linear",
+    "LinearSVR": "estimators.linear",
     "smo": "models.textbook",
     "PairwiseSMO": "solvers.pairwise",
     "Rule": "core.rules",
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
     from jaxsmo import plots as plots
     from jaxsmo.core import rules as rules
     from jaxsmo.core.rules import Rule as Rule
+    from jaxsmo.estimators.linear import LinearSVC as LinearSVC
+    from jaxsmo.estimators.linear import LinearSVR as LinearSVR
     from jaxsmo.estimators.several_hosts import fit_across_hosts as fit_across_hosts
     from jaxsmo.estimators.svm import SVC as SVC
     from jaxsmo.estimators.svm import SVR as SVR

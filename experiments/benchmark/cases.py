@@ -153,6 +153,35 @@ def _everyday() -> Iterator[Case]:
         yield Case(f"script-{rows}", data, _A9A.params, task="script", peers=_SMALL)
 
 
+def _liblinear() -> Iterator[Case]:
+    """`LinearSVC` and `LinearSVR` at their defaults, on text and embeddings."""
+    peers, text = (
+        ("LIBLINEAR dual", "LIBLINEAR primal"),
+        Stored("debian-text", "tf-idf", is_sparse=True),
+    )
+    case = Case("text-linear", text, {}, "LinearSVC", "linear", peers=peers)
+    yield case
+    for name in ("sector", "reuters"):
+        yield replace(case, name=f"{name}-linear", data=Stored(name, is_sparse=True))
+    minilm = replace(
+        case, name="minilm-linear", data=Stored("debian-minilm", "unit"), dtype="float32"
+    )
+    yield minilm
+    sizes, tube = Stored("debian-minilm", "unit", target="size"), {"epsilon": 0.1}
+    yield replace(
+        minilm,
+        name="minilm-linear-svr",
+        data=sizes,
+        params=tube,
+        model="LinearSVR",
+        peers=peers[:1],
+    )
+    grid = {"grid": {"C": [0.03, 0.1, 0.3, 1, 3, 10]}}
+    yield replace(case, name="text-linear-grid", task="linear grid", options=grid)
+    tenth = replace(case, name="text-linear-tenth", data=replace(text, rows=4500))
+    yield replace(tenth, baseline=case.name)
+
+
 def _sweep() -> Iterator[Case]:
     """C from 0.01 to 10,000, and gamma two decades either side of a good value."""
     middling = Case("a9a", Stored("a9a", rows=8000), _A9A.params)
@@ -230,6 +259,7 @@ CASES = [
     ),
     *_grouped("held-out", *_held_out()),
     *_grouped("everyday", *_everyday()),
+    *_grouped("liblinear", *_liblinear()),
     *_grouped("sweep", *_sweep()),
     *_grouped("growth", *_growth()),
     *_grouped("compilation", *_compilation()),

@@ -132,3 +132,16 @@ def true_gap(model: Any, X: Any, y: Array, most_values: int = _MOST_VALUES) -> t
     share = most_values / (len(y) * max(len(model.support_), 1))
     checked = np.random.default_rng(0).random(len(y)) < share
     return max(_gaps(model, X, y, checked)), bool(checked.all())
+
+
+def primal_objective(model: Any, X: Any, y: Array) -> float:
+    """Return the objective of a `LinearSVC` or `LinearSVR` without weights, for all outputs."""
+    weights = np.atleast_2d(model.coef_)
+    scores = X @ weights.T + model.intercept_
+    if hasattr(model, "classes_"):
+        signs = np.where(y[:, None] == model.classes_[-len(weights) :], 1, -1)
+        losses = np.maximum(1 - signs * scores, 0)
+    else:
+        losses = np.maximum(np.abs(y.reshape(scores.shape) - scores) - model.epsilon, 0)
+    squares = np.sum(weights**2) + np.sum((model.intercept_ / model.intercept_scaling) ** 2)
+    return float(squares / 2 + model.C * np.sum(losses ** (1 + model.loss.startswith("squared"))))

@@ -11,6 +11,8 @@ from experiments.benchmark.cases import TOL, Case
 # A peer's kernel cache, in megabytes: more makes none of them faster.
 _CACHE_SIZE = 2000
 _ALL_MODELS = ("SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM")
+# These keep their default `tol`, and are judged by their objective.
+_LINEAR_MODELS = ("LinearSVC", "LinearSVR")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class Contestant:
 
     def estimator(self, case: Case) -> Any:
         """Build the case's unfitted model."""
-        library, params = importlib.import_module(self.module), case.params | {"tol": TOL}
+        library, params = importlib.import_module(self.module), case.params
+        if case.model in _LINEAR_MODELS and not self.is_ours:
+            is_dual = self.name.endswith("dual")
+            return getattr(library, case.model)(**params, dual=is_dual, random_state=0)
+        params = params if case.model in _LINEAR_MODELS else params | {"tol": TOL}
         if self.is_ours:
             return getattr(library, case.model)(**params, **case.own, device=self.device)
         if self.name == "LinearSVC":
@@ -71,5 +77,7 @@ PEERS = {
         Contestant("intelex 2 jobs", "sklearnex.svm", "float32", 2, _ALL_MODELS[:4]),
         Contestant("cuML", "cuml.svm", "float32", models=("SVC", "SVR"), device="gpu"),
         Contestant("LinearSVC", "sklearn.svm", models=("SVC",)),
+        Contestant("LIBLINEAR dual", "sklearn.svm", jobs=2, models=_LINEAR_MODELS),
+        Contestant("LIBLINEAR primal", "sklearn.svm", jobs=2, models=_LINEAR_MODELS),
     )
 }

@@ -45,7 +45,7 @@ class Stored:
     """`NAME.npz` with X, y, X_test and y_test, or `NAME.svm.gz` and `NAME.test.svm.gz`."""
 
     name: str
-    scaling: str | None = None  # "pm1", "std" or "/255", fitted to the training rows; or "unit"
+    scaling: str | None = None  # "pm1", "std", "tf-idf", "/255" or "unit"; learns from X alone
     rows: int | None = None  # keep only the first of the training rows
     target: str | None = None  # "parity", "largest class", "/1e5", or "size" from the array `sizes`
     is_sparse: bool = False
@@ -73,6 +73,10 @@ class Stored:
         X_test, y_test = X_test[:TEST_ROWS].astype(float), y_test[:TEST_ROWS]
         if self.scaling == "unit":
             X, X_test = _unit_rows(X), _unit_rows(X_test)
+        elif self.scaling == "tf-idf":
+            from sklearn.feature_extraction.text import TfidfTransformer
+
+            X, X_test = map(TfidfTransformer().fit(X).transform, (X, X_test))
         elif self.scaling:
             centre, spread = _scaling(self.scaling, X)
             for matrix in (X, X_test):  # in place, so as not to count towards peak memory

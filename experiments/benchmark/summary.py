@@ -15,6 +15,8 @@ Record = dict[str, Any]
 
 # How far a test score may be from the reference.
 _SCORE_TOLERANCE = 0.002
+# How many times the fastest peer's objective a linear model's may be.
+_OBJECTIVE_TOLERANCE = 1.001
 # The groups of single large fits, whose ratios are averaged.
 _AVERAGED = {"binary", "one-vs-one", "regression", "one-class", "nu", "sparse"}
 
@@ -31,6 +33,12 @@ def reference(record: Record) -> tuple[str, float] | None:
     return next(((name, score) for name, score in scores if score is not None), None)
 
 
+def _relative_objective(record: Record) -> float | None:
+    own, peer = record["jaxsmo"].get("objective"), fastest_peer(record)
+    theirs = peer and record["peers"][peer[0]].get("objective")
+    return own / theirs if own and theirs else None
+
+
 def fault(record: Record) -> str | None:
     """Say why jaxsmo's time does not count, if that is so."""
     entry, expected = record["jaxsmo"], reference(record)
@@ -38,6 +46,8 @@ def fault(record: Record) -> str | None:
         return str(entry["stopped"])
     if not entry.get("gap", 0) <= TOL:
         return "gap above tol"
+    if not (_relative_objective(record) or 1) <= _OBJECTIVE_TOLERANCE:
+        return "objective too high"
     # The allowance is for rounding in the subtraction: 0.002 is a whole number of rows.
     if expected and not abs(entry["score"] - expected[1]) <= _SCORE_TOLERANCE + 1e-12:
         return "score differs"
@@ -65,6 +75,8 @@ def _notes(record: Record, times: dict[str, float]) -> list[str]:
         notes.append(f"DOES NOT COUNT: {reason}")
     if entry.get("remark"):
         notes.append(entry["remark"])
+    if relative := _relative_objective(record):
+        notes.append(f"objective {relative:.5f} of the peer's")
     if record["baseline"] in times and "seconds" in entry:
         notes.append(f"{entry['seconds'] / times[record['baseline']]:.1f}x {record['baseline']}")
     if "compilation" in record["groups"] and "compilations" in entry:

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from experiments.benchmark.cases import Case
-from experiments.benchmark.check import true_gap
+from experiments.benchmark.check import primal_objective, true_gap
 from experiments.benchmark.contestants import Contestant
 from experiments.benchmark.data import TEST_ROWS, Split
 
@@ -53,6 +53,10 @@ class Fit:
     def gap(self) -> tuple[float, bool] | None:
         """Return `true_gap` of the result, if it has one."""
         return true_gap(self.model, self.data.X, self.y)
+
+    def objective(self) -> float | None:
+        """Return the primal objective, if the result is judged by that."""
+        return None
 
     def floor_values(self) -> int | None:
         """Count the kernel values that the call cannot do without, where that is known."""
@@ -139,6 +143,21 @@ class Grid(Unfloored):
     def remark(self) -> str:
         best = self.model.best_params_.items()
         return "best " + ", ".join(f"{key.removeprefix('svc__')}={value:g}" for key, value in best)
+
+
+class Linear(Unfloored):
+    """Fit a `LinearSVC` or `LinearSVR`. It has no multipliers from which to compute a gap."""
+
+    def gap(self) -> None:
+        return None
+
+    def objective(self) -> float:
+        model = getattr(self.model, "best_estimator_", self.model)
+        return primal_objective(model, self.data.X, self.y)
+
+
+class LinearGrid(Linear, Grid):  # type: ignore[misc]
+    """Search a grid of such models."""
 
 
 class _CrossValidation(Unfloored):

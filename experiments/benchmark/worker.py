@@ -21,6 +21,8 @@ TASKS: dict[str, tuple[type[tasks.Fit], type[tasks.Fit]]] = {
     "predict one": (tasks.PredictOne, tasks.PredictOne),
     "probability": (tasks.Probability, tasks.Calibration),
     "grid": (tasks.Grid, tasks.Grid),
+    "linear": (tasks.Linear, tasks.Linear),
+    "linear grid": (tasks.LinearGrid, tasks.LinearGrid),
     "permutation": (tasks.Permutation, tasks.Permutation),
     "leave one out": (tasks.LeftOut, tasks.LeftOut),
     "refits": (tasks.Refits, tasks.Refits),
@@ -88,7 +90,8 @@ class Worker:
         return {"warm": times, "peak_mb": resource.getrusage(whose).ru_maxrss * unit / 1e6}
 
     def score(self) -> dict[str, Any]:
-        return {"score": self.task.score(), "remark": self.task.remark()}
+        task = self.task
+        return {"score": task.score(), "remark": task.remark(), "objective": task.objective()}
 
     def gap(self) -> dict[str, Any]:
         return dict(zip(("gap", "is_gap_exact"), self.task.gap() or (), strict=False))

@@ -9,14 +9,17 @@ from typing import Any, NoReturn
 
 from jaxsmo import __version__
 
-# In the order of svm-train's numbers for -s and -t.
+# The first five types and kernels are in the order of svm-train's numbers for -s and -t.
 TYPES = {
     "c-svc": "SVC",
     "nu-svc": "NuSVC",
     "one-class": "OneClassSVM",
     "epsilon-svr": "SVR",
     "nu-svr": "NuSVR",
+    "linear-svc": "LinearSVC",
+    "linear-svr": "LinearSVR",
 }
+_LOSSES = ("hinge", "squared_hinge", "epsilon_insensitive", "squared_epsilon_insensitive")
 _KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 _MORE_KERNELS = ("laplacian", "chi2", "cosine", "tanimoto")
 _DATA = "LIBSVM text, delimited text or .npz"
@@ -101,8 +104,10 @@ def _add_device(add: Callable[..., Any]) -> None:
 def _add_fitting(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     """Add what `train` and `search` share. Each `dest` is an estimator's parameter."""
     add = parser.add_argument_group("the model (defaults are the estimators')").add_argument
-    types = "0 c-svc (default), 1 nu-svc, 2 one-class, 3 epsilon-svr, 4 nu-svr"
-    add("-s", "--type", **_one_of(list(TYPES)), default="c-svc", help=types)
+    types = "0 c-svc (default), 1 nu-svc, 2 one-class, 3 epsilon-svr, 4 nu-svr, "
+    numbered, linear = list(TYPES)[:5], list(TYPES)[5:]
+    types += ", ".join(linear)
+    add("-s", "--type", **_one_of(numbered, *linear), default="c-svc", help=types)
     kernels = "0 linear, 1 poly, 2 rbf (default), 3 sigmoid, 4 precomputed, "
     add(
         "-t",
@@ -119,10 +124,15 @@ def _add_fitting(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--weight", **weight, action="append", help="multiply C for one class; also -wLABEL WEIGHT")
     add("--balanced", action="store_true", help="weight each class by its rarity")
     add("--multi-class", choices=("ovo", "ovr"), help="one-vs-one (default) or one-vs-rest")
+    losses: dict[str, Any] = {"type": lambda text: text.replace("-", "_"), "choices": _LOSSES}
+    add("--loss", **losses, metavar="LOSS", help="of the linear types: " + ", ".join(_LOSSES))
+    intercept: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "dest": "fit_intercept"}
+    add("--intercept", **intercept, help="whether a linear type has one (default: it has)")
+    add("--intercept-scaling", type=float, help="of the linear types (default: 1)")
     add("--scaler", choices=("range", "standard"), help="scale to [-1, 1], or to unit variance")
 
     solver = parser.add_argument_group("the solver").add_argument
-    solver("-e", "--tol", type=float, help="the KKT gap at which to stop (default: 0.001)")
+    solver("-e", "--tol", type=float, help="the gap to stop at (default: 0.001; linear 0.0001)")
     solver("-m", "--cache-size", type=float, metavar="MB", help="memory for kernel values")
     solver("--shrinking", type=_SWITCH, metavar="0|1", help="also -h 0 and -h 1 (default: 1)")
     solver("--solver", choices=("auto", "block", "device", "pairwise"))

@@ -15,8 +15,8 @@ from sklearn.pipeline import Pipeline
 from jaxsmo.cli import inputs, paths, report
 from jaxsmo.cli.arguments import TYPES
 from jaxsmo.cli.quality import class_places
-from jaxsmo.estimators import svm as estimators
-from jaxsmo.estimators.inputs import check_parameters
+from jaxsmo.estimators.catalogue import MODELS
+from jaxsmo.estimators.inputs import check_parameters, is_linear_model
 from jaxsmo.files import data, identifiers, libsvm_model, widths, words
 from jaxsmo.files.model import save
 from jaxsmo.files.reading import Layout
@@ -25,7 +25,7 @@ from jaxsmo.files.steps import Columns, Scaler
 _PARAMETERS = (
     *("kernel", "degree", "gamma", "coef0", "C", "nu", "epsilon", "probability", "multi_class"),
     *("tol", "cache_size", "shrinking", "solver", "selection", "max_iter", "max_time"),
-    *("device", "n_devices", "checkpoint_interval"),
+    *("device", "n_devices", "checkpoint_interval", "loss", "fit_intercept", "intercept_scaling"),
 )
 
 
@@ -35,7 +35,7 @@ def shows_progress(options: Namespace) -> bool:
 
 def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
     """Build the estimator from the options that were given, `but` for some."""
-    svm = getattr(estimators, TYPES[options.type])()
+    svm = MODELS[TYPES[options.type]]()
     known = svm.get_params()
     given = {name: value for name in _PARAMETERS if (value := vars(options).get(name)) is not None}
     if options.weight and options.balanced:
@@ -45,7 +45,10 @@ def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
     for name, value in given.items():
         if name in known and name not in but:
             svm.set_params(**{name: value})
-        elif name not in known and value is not False:  # scripts for svm-train pass them all
+        elif name == "kernel" and value != svm.kernel:
+            raise ValueError(f"{options.type} has only the linear kernel; got {value}.")
+        elif name not in (*known, "kernel") and (value is not False or name == "fit_intercept"):
+            # Scripts for svm-train pass all of its options.
             warnings.warn(f"{options.type} has no {name}, so it is ignored", stacklevel=1)
     if options.seed is not None and "random_state" in known:
         svm.random_state = options.seed
@@ -152,7 +155,7 @@ def prepare(options: Namespace, svm: Any) -> Job:
         raise ValueError(f"{options.data} has no labels, and {options.type} needs them.")
     if is_classifier(svm):
         # svm-train makes a model of one class, which scripts that train on subsets rely on.
-        may_be_one = "index_base" in layout and options.folds is None
+        may_be_one = "index_base" in layout and options.folds is None and not is_linear_model(svm)
         y = _as_classes(np.asarray(y), options.data, may_be_one=may_be_one)
         if options.weight:
             svm.class_weight = _class_weight(options.weight, y) or None

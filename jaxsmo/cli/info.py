@@ -8,12 +8,15 @@ from sklearn.base import is_classifier
 
 from jaxsmo.cli import report
 from jaxsmo.cli.arguments import TYPES
+from jaxsmo.estimators.inputs import is_linear_model
 from jaxsmo.files import roles, steps
 from jaxsmo.files.model import load
 from jaxsmo.kernels import Kernel
 
 
 def _kernel(svm: Any) -> dict[str, Any]:
+    if is_linear_model(svm):
+        return {"loss": svm.loss}
     if not isinstance(svm.kernel, str):
         return {"kernel": repr(svm.kernel_)}
     fields = vars(svm.kernel_) if isinstance(svm.kernel_, Kernel) else {}
@@ -43,9 +46,10 @@ def describe(model: Any) -> dict[str, Any]:
         "classes": getattr(svm, "classes_", None),
         "multi_class": svm._coding if is_classifier(svm) and svm._coding != "binary" else None,
         "probabilities": bool(np.size(getattr(svm, "probA_", ()))) or None,
-        "support_vectors": len(svm.support_),
+        "support_vectors": len(svm.support_) if hasattr(svm, "support_") else None,
         "objective": float(np.sum(svm.objective_)) if is_recorded else None,
         "kkt_gap": getattr(svm, "kkt_gap_", None),
+        "duality_gap": getattr(svm, "duality_gap_", None),
         "converged": getattr(svm, "converged_", None),
     }
     return facts | details

@@ -71,7 +71,7 @@ def _results(model: Any, svm: Any, tally: Tally, options: Namespace) -> Iterator
     methods = {"predictions": "predict"}
     methods |= {"scores": "decision_function"} if options.scores else {}
     methods |= {"probabilities": "predict_proba"} if options.probabilities else {}
-    step = max(_VALUES_AT_ONCE // (len(svm.intercept_) if len(methods) > 1 else 1), 1)
+    step = max(_VALUES_AT_ONCE // (np.size(svm.intercept_) if len(methods) > 1 else 1), 1)
     for X, y in data.read_pieces(options.data, inputs.reading(options, svm), model):
         fitted, X = widths.matched(model, X)
         for start in range(0, X.shape[0], step):
@@ -93,7 +93,7 @@ def run(options: Namespace) -> None:
         warnings.warn("only a classifier has probabilities, so none are written", stacklevel=1)
         options.probabilities = False
     if options.probabilities and not (hasattr(svm, "predict_proba") and svm.probA_.size):
-        raise ValueError(f"{options.model} has no probabilities. Train a classifier with -b 1.")
+        raise ValueError(f"{options.model} has no probabilities. Train c-svc with -b 1.")
     tally, extras = Tally(svm), dict[str, list[Any]]()
     pieces = _results(model, svm, tally, options)
     texts = (_text(svm, results, is_first=not number) for number, results in enumerate(pieces))

@@ -51,7 +51,7 @@ def _for_screen(name: str, value: Any) -> str:
     if name.endswith("seconds"):
         return f"{value:.2f} s"
     if isinstance(value, float):
-        return f"{value:.3g}" if name == "kkt_gap" else f"{value:.9g}"
+        return f"{value:.3g}" if name.endswith("_gap") else f"{value:.9g}"
     # A label or a column's name must not steer the terminal.
     return str(value) if str(value).isprintable() else repr(value)
 

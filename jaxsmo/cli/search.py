@@ -56,7 +56,7 @@ def _explore(
     # Each fold fits its own scaling, so that its held-out rows have no say in it.
     model, folds = clone(job.model(with_columns=False)), job.folds(options)
     prefix = "svm__" if isinstance(model, Pipeline) else ""
-    if is_classifier(model):
+    if hasattr(job.svm, "probability"):
         model.set_params(**{f"{prefix}probability": False})
     scores: dict[tuple[float, ...], float] = {}
     for _ in range(_MOST_GROWTHS + 1):

@@ -24,6 +24,8 @@ def run(options: Namespace) -> None:
     if options.checkpoint is not None:
         if options.model is None:
             raise ValueError("--checkpoint is for the fit that MODEL gets, and not for the folds.")
+        if options.type.startswith("linear"):
+            raise ValueError(f"{options.type} takes no --checkpoint.")
         paths.check_output(options.checkpoint, options.data, options.model)
     job = fitting.prepare(options, fitting.estimator(options))
     start, facts = time.perf_counter(), {"device": report.device_name(options.device)}

@@ -1,5 +1,6 @@
 """The constants that depend on the hardware, in tables for each platform."""
 
+import math
 from typing import NamedTuple
 
 
@@ -173,3 +174,20 @@ HOST_DRIVERS = HostDrivers(
     call_values=1 << 26,
     call_blocks=64,
 )
+
+
+class LinearTuning(NamedTuple):
+    """The linear solver's constants. Costs are in nanoseconds."""
+
+    dense_cost: tuple[float, float]  # of one stored value in a step: in all, and for each problem
+    sparse_cost: tuple[float, float]  # the same for one non-zero
+    vector_cost: float  # of one variable or weight of one problem in a step
+    step_cost: float  # of a step, however small
+    batch_values: int  # variables and weights of all the problems in a batch
+    worth_shrinking: float  # stored values from which rows far from the margin are left out
+
+
+# Timed on the benchmark's `liblinear` group, on two cores.
+CPU_LINEAR = LinearTuning((0.1, 0.02), (1.0, 0.2), 1.5, 6e4, 1 << 21, 1 << 15)
+# Reckoned from an H100's memory bandwidth and the cost of its launches, and not timed on a card.
+ACCELERATOR_LINEAR = LinearTuning((0.004, 0.0001), (0.01, 0.004), 0.03, 2e5, 1 << 25, math.inf)

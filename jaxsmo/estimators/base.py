@@ -1,10 +1,9 @@
-"""The `fit` that the five estimators share."""
+"""The `fit` that the five kernel models share."""
 
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -44,17 +43,6 @@ def refuse_if_too_large(variables: int, problems: int) -> None:
         )
 
 
-@contextmanager
-def _restored_on_failure(model: Any) -> Iterator[None]:
-    before = dict(vars(model))
-    try:
-        yield
-    except BaseException:
-        vars(model).clear()
-        vars(model).update(before)
-        raise
-
-
 def _without_unused_rows(
     X: Any, kernel: AnyKernel, task: Task
 ) -> tuple[Any, list[DualProblem], Indices]:
@@ -86,10 +74,6 @@ class BaseSVM(Predictor, ABC):
     checkpoint: FilePath | None
     checkpoint_interval: float
 
-    def _store(self, arguments: dict[str, Any]) -> None:
-        """Keep a constructor's arguments as they are, which is all that it may do."""
-        self.__dict__.update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self.kernel == "precomputed"
@@ -106,7 +90,7 @@ class BaseSVM(Predictor, ABC):
         `sample_weight` (n,) multiplies each row's C; a whole number acts like repeating the row.
         A fit that fails or is interrupted leaves the estimator as it was.
         """
-        with _restored_on_failure(self), standard_settings():
+        with fitting.restored_on_failure(self), standard_settings():
             inputs.check_parameters(self)
             began = time.monotonic()
             named = Backend.named(self.device, self.n_devices, accelerator_of(X))

@@ -10,7 +10,6 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo._util.arrays import Floats, Indices, Mask
@@ -18,12 +17,12 @@ from jaxsmo.engines.source import Source
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
 from jaxsmo.estimators.fitting import Task
+from jaxsmo.estimators.labels import class_weights, encode, label_columns, require_two_classes
 from jaxsmo.models import multiclass, probability
 from jaxsmo.models.expansion import Term
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution
 
-MOST_CLASSES = {"ovo": 1_000, "ovr": 10_000}
 # The one-vs-rest score of a class with no weight: below any real one, yet safe in arithmetic.
 _NEVER = -1e30
 # Values of the coupling's linear systems held at a time.
@@ -63,77 +62,33 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
     def _binary(self, signs: Floats, weight: Floats, *, is_fold: bool = False) -> DualProblem:
         """Build the problem for (n,) labels ±1 and positive weights."""
 
-    def _class_weights(self, classes: np.ndarray, labels: Indices, weight: Floats) -> Floats:
-        if self.class_weight is None:
-            return np.ones(len(classes))
-        if self.class_weight == "balanced":
-            totals = np.bincount(labels, weight, len(classes))
-            mean = totals.sum() / np.count_nonzero(totals)
-            return np.asarray(np.divide(mean, totals, np.zeros(len(totals)), where=totals > 0))
-        # scikit-learn's compute_class_weight would look the class "007" up under 7.
-        names = classes.tolist()
-        unweighted = [name for name in names if name not in self.class_weight]
-        if unweighted and len(names) - len(unweighted) != len(self.class_weight):
-            raise ValueError(f"The classes, {unweighted}, are not in class_weight")
-        weights = np.array([self.class_weight.get(name, 1.0) for name in names], np.float64)
-        if not (np.isfinite(weights) & (weights >= 0)).all():
-            raise ValueError(
-                f"class_weight must be finite and not negative; got {self.class_weight}."
-            )
-        return np.asarray(weights)
-
     def _split_labels(self, y: np.ndarray, weight: Floats) -> Iterator[_Split]:
-        if not np.isin(y, (0, 1)).all():
-            raise ValueError(
-                "Unknown label type: a 2-D y must hold 0 and 1, one column for each label."
-            )
+        columns = label_columns(y)
         refuse_if_too_large(y.size, y.shape[1])
         self._coding, self.classes_, self._label_dtype = (
             "multilabel",
             np.arange(y.shape[1]),
             y.dtype.str,
         )
-        columns = y.T.astype(np.intp)
         self.class_weight_ = np.array(
-            [self._class_weights(np.arange(2), c, weight) for c in columns]
+            [class_weights(self.class_weight, np.arange(2), c, weight) for c in columns]
         )
         for column, class_weight in zip(columns, self.class_weight_, strict=True):
             rows = np.flatnonzero(total := weight * class_weight[column])
             yield _Split(rows, column[rows] == 1, total[rows])
 
     def _encode(self, y: np.ndarray) -> Indices:
-        try:
-            self.classes_, labels = np.unique(y, return_inverse=True)
-        except TypeError as error:
-            raise ValueError(f"y holds labels that cannot be ordered: {error}") from error
-        count = len(self.classes_)
-        is_whole = y.dtype == np.float64 and np.array_equal(
-            self.classes_, np.fmod(self.classes_, 2**53) // 1
-        )
-        if y.dtype.kind not in "biuU" and not is_whole:
-            try:
-                check_classification_targets(np.repeat(self.classes_, 3))
-            except ValueError as error:
-                raise ValueError(f"y does not hold classes. {error}") from error
-        if count > MOST_CLASSES[self.multi_class]:
-            raise ValueError(
-                f"y has {count:,} classes, and the limit for multi_class={self.multi_class!r} is "
-                f"{MOST_CLASSES[self.multi_class]:,}. Is y an ID column or a regression target?"
-            )
-        self._coding = "binary" if count == 2 else self.multi_class
+        self.classes_, labels = encode(y, self.multi_class)
+        self._coding = "binary" if len(self.classes_) == 2 else self.multi_class
         return labels
 
     def _split_classes(self, labels: Indices, weight: Floats) -> Iterator[_Split]:
         count = len(self.classes_)
-        self.class_weight_ = self._class_weights(self.classes_, labels, weight)
+        self.class_weight_ = class_weights(self.class_weight, self.classes_, labels, weight)
         weight = weight * self.class_weight_[labels]
         rows = np.flatnonzero(weight)
         sizes = np.bincount(labels[rows], minlength=count)
-        if np.count_nonzero(sizes) < 2:
-            raise ValueError(
-                "The number of classes in y has to be greater than one; got "
-                f"{np.count_nonzero(sizes)} class with a positive weight."
-            )
+        require_two_classes(labels[rows])
         if self._coding != "ovo":
             positives = range(count) if self._coding == "ovr" else [1]
             refuse_if_too_large(len(rows) * len(positives), len(positives))

@@ -5,6 +5,8 @@ In order: `pose`, `backend_for`, `source_for`, `settings_for`, `solve` and `adop
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +42,18 @@ class Task:
     # Problems solved in the same batch for the estimator's own use, and what it needs for that.
     extras: list[DualProblem] = field(default_factory=list)
     context: Any = None
+
+
+@contextmanager
+def restored_on_failure(model: Any) -> Iterator[None]:
+    """Leave a model as it was if its fit fails or is interrupted."""
+    before = dict(vars(model))
+    try:
+        yield
+    except BaseException:
+        vars(model).clear()
+        vars(model).update(before)
+        raise
 
 
 def pose(model: "BaseSVM", y: Any, weight: Floats) -> Task:

@@ -87,8 +87,30 @@ _RULES: dict[str, tuple[Any, str]] = {
         "None, 'cpu', 'gpu' or 'tpu'",
     ),
     "probability": (lambda v: _BOOLEAN[0](v) or _is_one_of(v, (_UNSET,)), _BOOLEAN[1]),
-    **dict.fromkeys(("shrinking", "break_ties", "warm_start"), _BOOLEAN),
+    **dict.fromkeys(("shrinking", "break_ties", "warm_start", "fit_intercept"), _BOOLEAN),
 }
+# Where the linear models differ.
+_LINEAR_RULES: dict[str, tuple[Any, str]] = {
+    "C": (lambda value: _is_number(value, 0) and value > 0, "a finite positive number"),
+    "dual": (lambda v: _BOOLEAN[0](v) or _is_one_of(v, ("auto",)), "'auto', True or False"),
+    "penalty": (_one_of("l2")[0], "'l2'. For penalty='l1', use scikit-learn's LinearSVC"),
+    "multi_class": (
+        _one_of("ovr")[0],
+        "'ovr'. For 'ovo' use SVC(kernel='linear'), and for 'crammer_singer' scikit-learn's "
+        "LinearSVC",
+    ),
+    "intercept_scaling": (lambda value: _is_number(value, 1e-100, 1e100), "a positive number"),
+}
+
+
+def store(model: Any, arguments: dict[str, Any]) -> None:
+    """Keep a constructor's arguments as they are, which is all that it may do."""
+    vars(model).update({k: v for k, v in arguments.items() if k not in ("self", "__class__")})
+
+
+def is_linear_model(model: Any) -> bool:
+    """Whether it is a `LinearSVC` or a `LinearSVR`, and not a kernel model."""
+    return hasattr(model, "losses")
 
 
 def wants_probability(model: Any) -> bool:
@@ -97,10 +119,13 @@ def wants_probability(model: Any) -> bool:
 
 def check_values(model: Any, parameters: dict[str, Any]) -> None:
     """Raise a ValueError that names the first parameter with an unusable value."""
+    rules = _RULES
+    if is_linear_model(model):
+        rules = rules | _LINEAR_RULES | {"loss": _one_of(*model.losses)}
     for name, value in parameters.items():
-        if name in _RULES and not _RULES[name][0](value):
+        if name in rules and not rules[name][0](value):
             raise ValueError(
-                f"The {name!r} parameter of {type(model).__name__} must be {_RULES[name][1]}. "
+                f"The {name!r} parameter of {type(model).__name__} must be {rules[name][1]}. "
                 f"Got {value!r} instead."
             )
 
@@ -108,6 +133,8 @@ def check_values(model: Any, parameters: dict[str, Any]) -> None:
 def check_parameters(model: Any) -> None:
     """Check the model's values, and that they go together."""
     check_values(model, vars(model))
+    if is_linear_model(model):
+        return
     as_rule(model.selection)
     if model.checkpoint is not None and (
         model.solver == "pairwise" or model.selection != "second_order"

@@ -10,6 +10,7 @@ from sklearn.base import OutlierMixin
 
 from jaxsmo._util.arrays import Floats
 from jaxsmo._util.writing import FilePath
+from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.estimators.classifier import BaseClassifier
 from jaxsmo.estimators.fitting import Task
@@ -59,7 +60,7 @@ class SVC(BaseClassifier):
         checkpoint: FilePath | None = None,
         checkpoint_interval: float = 60.0,
     ) -> None:
-        self._store(locals())
+        inputs.store(self, locals())
 
     def _binary(self, signs: Floats, weight: Floats, *, is_fold: bool = False) -> DualProblem:
         return formulations.c_svc(signs, self.C * weight)
@@ -101,7 +102,7 @@ class NuSVC(BaseClassifier):
         checkpoint: FilePath | None = None,
         checkpoint_interval: float = 60.0,
     ) -> None:
-        self._store(locals())
+        inputs.store(self, locals())
 
     def _binary(self, signs: Floats, weight: Floats, *, is_fold: bool = False) -> DualProblem:
         largest = float(formulations.largest_nu(signs, weight))
@@ -143,7 +144,7 @@ class SVR(BaseRegressor):
         checkpoint: FilePath | None = None,
         checkpoint_interval: float = 60.0,
     ) -> None:
-        self._store(locals())
+        inputs.store(self, locals())
 
     def _single(self, y: Floats, weight: Floats) -> DualProblem:
         return formulations.epsilon_svr(y, self.C * weight, self.epsilon)
@@ -178,7 +179,7 @@ class NuSVR(BaseRegressor):
         checkpoint: FilePath | None = None,
         checkpoint_interval: float = 60.0,
     ) -> None:
-        self._store(locals())
+        inputs.store(self, locals())
 
     def _single(self, y: Floats, weight: Floats) -> DualProblem:
         if np.isinf(self.C):
@@ -219,7 +220,7 @@ class OneClassSVM(OutlierMixin, BaseSVM):  # type: ignore[misc]
         checkpoint: FilePath | None = None,
         checkpoint_interval: float = 60.0,
     ) -> None:
-        self._store(locals())
+        inputs.store(self, locals())
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn the region where the rows of X lie. `y` is ignored."""

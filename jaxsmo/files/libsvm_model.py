@@ -180,6 +180,8 @@ def _is_int(label: Any) -> bool:
 
 def _obstacle(svm: Any) -> str | None:
     """Say why LIBSVM cannot hold this SVM, if that is so."""
+    if not hasattr(svm, "support_"):
+        return "LIBSVM needs support vectors. Train c-svc or epsilon-svr with --kernel linear"
     kernel = svm.kernel_
     if type(kernel) not in [kind for _, kind, _ in _KERNELS.values()]:
         return f"LIBSVM has no {type(kernel).__name__} kernel"

@@ -17,7 +17,7 @@ from jaxsmo._util import archive
 from jaxsmo._util.writing import FilePath, atomic
 from jaxsmo.files import libsvm_model, state, values
 
-FORMAT, VERSION = "jaxsmo model", 2
+FORMAT, VERSION = "jaxsmo model", 3
 # Parsed JSON takes many times its size in memory.
 LARGEST_INDEX = 1 << 26
 # A file's kind shows within this many bytes.

@@ -9,13 +9,13 @@ from sklearn.base import is_classifier
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo._util.arrays import is_sparse
-from jaxsmo.estimators import inputs, svm
+from jaxsmo.estimators import inputs
+from jaxsmo.estimators.catalogue import MODELS
 from jaxsmo.files import widths
 from jaxsmo.files.steps import Columns, Scaler
 from jaxsmo.gram.sources import precomputed
 from jaxsmo.kernels import Kernel, Linear
 
-SVMS = ("SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM")
 # Each step's class, and its fitted attributes that hold one number for each column.
 STEPS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "StandardScaler": (preprocessing.StandardScaler, ("mean_", "var_", "scale_")),
@@ -54,17 +54,19 @@ def _record(step: Any) -> Record:
 
 
 def svm_record(model: Any) -> Record:
-    """Describe one of the five estimators."""
+    """Describe one of our estimators."""
     name = type(model).__name__
-    if name not in SVMS or type(model) is not getattr(svm, name):
+    if type(model) is not MODELS.get(name):
         hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
         raise ValueError(
-            f"model must be, or end in, jaxsmo's {', '.join(SVMS)}; got "
+            f"model must be, or end in, jaxsmo's {', '.join(MODELS)}; got "
             f"{type(model).__module__}.{name}.{hint}"
         )
     record = _record(model)
-    record.parameters.pop("checkpoint")  # a path of this machine
     record.fitted.update({k: vars(model)[own] for k, own in _PRIVATE.items() if own in vars(model)})
+    if inputs.is_linear_model(model):
+        return record
+    record.parameters.pop("checkpoint")  # a path of this machine
     record.fitted["kernel"] = "precomputed" if model.kernel_ is precomputed else model.kernel_
     record.fitted["dual_coef_"] = widths.dense(model.dual_coef_)
     return record
@@ -150,17 +152,34 @@ def _check_layout(layout: dict[str, Any]) -> None:
         _require(all(type(p) is int and 0 <= p < layout["columns"] for p in places), "file_layout_")
 
 
+def _check_weights(model: Any) -> None:
+    outputs, width = model.weights_by_output().shape[0], model.n_features_in_
+    _check(model.weights_by_output(), (outputs, width), "coef_")
+    _check(np.asarray(model.intercept_), (outputs,) * np.ndim(model.intercept_), "intercept_")
+    _require(model.objective_.shape == (outputs,), "objective_")
+    if is_classifier(model):
+        _require(model.classes_.shape == (2 if model._coding == "binary" else outputs,), "classes_")
+        _require(
+            model._coding in (("binary",) if outputs == 1 else ("ovr", "multilabel")), "coding"
+        )
+        if model._coding == "multilabel":
+            np.dtype(model._label_dtype)
+
+
 def build_svm(record: Record) -> Any:
     """Undo `svm_record`. A record that contradicts itself raises."""
-    fitted = dict(record.fitted)
-    kernel, layout = fitted.pop("kernel"), fitted.get("file_layout_", {})
-    _require(record.kind in SVMS, "the last step")
+    fitted, parameters = dict(record.fitted), dict(record.parameters)
+    kernel, layout = fitted.pop("kernel", None), fitted.get("file_layout_", {})
+    _require(record.kind in MODELS, "the last step")
     _check_layout(layout)
-    # A file must not choose where a later fit writes.
-    model = _restore(getattr(svm, record.kind), record.parameters | {"checkpoint": None}, fitted)
+    parameters.pop("checkpoint", None)  # a file must not choose where a later fit writes
+    model = _restore(MODELS[record.kind], parameters, fitted)
     if "index_base" in layout:
         model._match_width = widths.any_width
     inputs.check_parameters(model)
+    if inputs.is_linear_model(model):
+        _check_weights(model)
+        return model
     count, width = len(model.support_), model.n_features_in_
     _check(model.support_, (count,), "support_", "iu")
     if isinstance(kernel, Kernel):

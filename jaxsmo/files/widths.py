@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 from scipy import sparse
+from sklearn.utils import get_tags
 
 from jaxsmo._util.arrays import Matrix, is_sparse
+from jaxsmo.estimators.inputs import is_linear_model
 from jaxsmo.files.steps import Columns, Scaler, resized, split
 from jaxsmo.gram.sources import precomputed
 
@@ -22,6 +24,8 @@ def reconciled(model: Any, X: Matrix) -> tuple[Any, Matrix]:
     Absent columns are zero, on either side: one that training never saw still adds to distances.
     """
     width, X = model.n_features_in_, sparse.csr_array(X)
+    if is_linear_model(model):  # an unknown column has no weight
+        return model, resized(X, width)
     if model.kernel_ is precomputed:
         if X.shape[1] <= model.support_.max(initial=-1):
             raise ValueError(
@@ -53,6 +57,13 @@ def renumber_kernel_columns(model: Any, columns: np.ndarray, width: int) -> None
     model._assemble(precomputed, model.support_, dense(model.dual_coef_), model.intercept_)
 
 
+def _was_sparse(front: list[Any], last: Any) -> bool:
+    """Whether a pipeline is known to take sparse rows."""
+    if is_linear_model(last):
+        return all(get_tags(step).input_tags.sparse for step in front)
+    return is_sparse(last.support_vectors_)
+
+
 def matched(model: Any, X: Any) -> tuple[Any, Any]:
     """Like `reconciled`, for any model and any piece of a data file."""
     front, last = split(model)
@@ -62,7 +73,7 @@ def matched(model: Any, X: Any) -> tuple[Any, Any]:
         return reconciled(last, X)
     # As in `svm-scale`, a column that the scaling does not know is dropped.
     X = resized(X, front[0].n_features_in_)
-    takes_sparse = is_sparse(last.support_vectors_) or isinstance(front[-1], Scaler | Columns)
+    takes_sparse = isinstance(front[-1], Scaler | Columns) or _was_sparse(front, last)
     return model, X if takes_sparse else X.toarray()
 
 

@@ -2,7 +2,10 @@
 
 import numpy as np
 
-from jaxsmo._util.arrays import Floats, Indices, Matrix
+from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse
+
+# Past this share of columns in use, dropping the others saves less than it costs.
+_MOSTLY_USED = 0.75
 
 
 class Densified:
@@ -26,3 +29,19 @@ def renumbered(X: Matrix, vocabulary: Indices | None) -> Matrix:
     is_known = np.append(vocabulary, -1)[place] == X.indices[: X.nnz]
     entries = X.data[: X.nnz], np.where(is_known, place, len(vocabulary)), X.indptr
     return type(X)(entries, shape=(X.shape[0], len(vocabulary) + 1))
+
+
+def without_empty_columns(X: Matrix) -> tuple[Matrix, Indices | slice]:
+    """Return X with only the columns that it uses, if that drops many, and which those are."""
+    if not is_sparse(X):
+        return X, slice(None)
+    if X.shape[1] <= X.nnz:
+        is_used = np.zeros(X.shape[1], bool)
+        is_used[X.indices] = True
+        if is_used.mean() > _MOSTLY_USED:
+            return X, slice(None)
+        used, places = np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[X.indices]
+    else:  # a pass over the columns would then cost more than sorting
+        used, places = np.unique(np.append(X.indices, 0), return_inverse=True)
+    entries = X.data, places[: len(X.data)].astype(X.indptr.dtype), X.indptr
+    return type(X)(entries, (X.shape[0], len(used))), used

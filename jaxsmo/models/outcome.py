@@ -1,5 +1,8 @@
 """Turns the statuses of a fit into errors and warnings that say what to do."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from jaxsmo.engines.source import Source
@@ -53,7 +56,7 @@ def failure(source: Source, problem: DualProblem, solution: Solution, tol: float
     return None
 
 
-def shortfall(solutions: list[Solution], tol: float) -> str | None:
+def shortfall(solutions: Sequence[Any], tol: float, measure: str = "KKT gap") -> str | None:
     """Describe the worst of the solutions that missed `tol`, if any did."""
     missed = [solution for solution in solutions if solution.status != Status.CONVERGED]
     if not missed:
@@ -61,6 +64,6 @@ def shortfall(solutions: list[Solution], tol: float) -> str | None:
     worst = max(missed, key=lambda solution: float(solution.gap))
     share = f" in {len(missed)} of {len(solutions)} problems" if len(solutions) > 1 else ""
     return (
-        f"The solver could not verify tol={tol:g}{share}. It stopped at a KKT gap of "
+        f"The solver could not verify tol={tol:g}{share}. It stopped at a {measure} of "
         f"{float(worst.gap):.3g}, because {_REMEDIES[Status(int(worst.status))]}."
     )

@@ -10,6 +10,7 @@ from sklearn.utils import resample
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo._util.arrays import Floats, Indices, Matrix, row_count
+from jaxsmo.estimators.inputs import is_linear_model
 from jaxsmo.plots.canvas import literal
 
 # More dots than this only cover each other.
@@ -38,7 +39,8 @@ class Scene:
             *front, self.svm = (step for _, step in self.svm.steps)
             self._steps += [step for step in front if step not in (None, "passthrough")]
         check_is_fitted(self.svm)
-        if not hasattr(self.svm, "support_vectors_"):
+        self._has_vectors = hasattr(self.svm, "support_vectors_")
+        if not (self._has_vectors or is_linear_model(self.svm)):
             raise ValueError(f"model must be an SVM or end in one; got {type(self.svm).__name__}.")
         self._X, self.count = X, row_count(X)
         self._all_features = self._transform(X)
@@ -54,7 +56,7 @@ class Scene:
         self.predicted = np.asarray(self.svm.predict(self.features))
         if self.predicted.ndim != 1:
             raise ValueError(f"model has {self.predicted.shape[1]} outputs; a plot shows one.")
-        self.support = self._support()
+        self.support = self._support() if self._has_vectors else self.shown[:0]
 
     def _transform(self, X: Any) -> Any:
         for step in self._steps:
@@ -121,7 +123,7 @@ class Scene:
 
         In the plane of X, an SVM with no steps in front can place them without its training set.
         """
-        if is_plane and not self._steps and not len(self.support):
+        if is_plane and self._has_vectors and not self._steps and not len(self.support):
             return _dense(self.svm.support_vectors_).reshape(-1, 2)
         return np.asarray(points[np.isin(self.shown, self.support)])
 

@@ -27,6 +27,14 @@ class DualProblem(NamedTuple):
     unit: AnyArray  # () the gap is reported in units of `unit + margin · offsets`
     margin: AnyArray  # (g,) zero, except where the offsets set the scale (nu-SVC)
 
+    @property
+    def row_count(self) -> int:
+        """Count a host problem's rows. Regression lists each twice, in two equal halves."""
+        half, odd = divmod(len(self.sample), 2)
+        is_twice = not odd and self.sample[0] == self.sample[half]
+        is_twice = is_twice and np.array_equal(self.sample[:half], self.sample[half:])
+        return half if is_twice else len(self.sample)
+
     def take(self, variables: Indices) -> "DualProblem":
         """Return the problem restricted to some variables."""
         return self.through(lambda field: field.take(variables, axis=-1))

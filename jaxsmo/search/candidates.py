@@ -12,7 +12,8 @@ from sklearn.pipeline import Pipeline
 from jaxsmo import kernels
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
-from jaxsmo.estimators.svm import SVC, SVR, NuSVC, NuSVR, OneClassSVM
+from jaxsmo.estimators.catalogue import MODELS
+from jaxsmo.estimators.linear import BaseLinear
 from jaxsmo.runtime.backend import Backend
 
 T = TypeVar("T")
@@ -38,8 +39,8 @@ def final_step(estimator: Any) -> tuple[str, Any]:
 
 
 def is_ours(estimator: Any) -> bool:
-    """Whether it is, or ends in, one of the five models. A subclass may fit in another way."""
-    return type(final_step(estimator)[1]) in (SVC, NuSVC, SVR, NuSVR, OneClassSVM)
+    """Whether it is, or ends in, one of our models. A subclass may fit in another way."""
+    return type(final_step(estimator)[1]) in MODELS.values()
 
 
 def placed(estimator: Any, device: str | None, n_devices: int) -> Any:
@@ -49,9 +50,12 @@ def placed(estimator: Any, device: str | None, n_devices: int) -> Any:
     if not given:
         return estimator
     prefix, model = final_step(estimator)
-    if not isinstance(model, BaseSVM):
+    if not isinstance(model, BaseSVM | BaseLinear):
         raise ValueError(f"device and n_devices are for jaxsmo's models, and not for {model!r}.")
-    chosen: dict[str, Any] = {"device": model.device, "n_devices": model.n_devices} | given
+    if isinstance(model, BaseLinear) and n_devices != 1:
+        raise ValueError(f"{type(model).__name__} runs on one device. Leave out n_devices.")
+    chosen: dict[str, Any] = {"device": model.device, "n_devices": getattr(model, "n_devices", 1)}
+    chosen |= given
     inputs.check_values(model, chosen)
     Backend.named(chosen["device"], chosen["n_devices"])
     return clone(estimator).set_params(**{prefix + name: value for name, value in given.items()})
@@ -66,11 +70,13 @@ def _key(params: dict[str, Any], names: Iterable[str]) -> Hashable:
     )
 
 
-def _can_batch(estimator: Any, model: BaseSVM) -> bool:
+def _can_batch(estimator: Any, model: BaseSVM | BaseLinear) -> bool:
     try:
         inputs.check_parameters(model)
     except (TypeError, ValueError):
         return False  # an ordinary fit will raise it
+    if isinstance(model, BaseLinear):
+        return True
     is_pairwise = model.solver == "pairwise" or model.selection != "second_order"
     # In a pipeline such a matrix has other columns for each fold.
     is_unshared = model.kernel == "precomputed" and estimator is not model
@@ -102,7 +108,9 @@ class Candidate:
         if not get_config()["enable_metadata_routing"]:  # under routing, models ask for metadata
             earlier.discard(prefix.removesuffix("__"))
         is_function = callable(model.kernel) and not isinstance(model.kernel, kernels.Kernel)
-        form = is_function, model.kernel == "precomputed", model.device, model.n_devices
+        self.is_linear = isinstance(model, BaseLinear)
+        form: tuple[Any, ...] = is_function, model.kernel == "precomputed", self.is_linear
+        form += model.device, getattr(model, "n_devices", 1)
         self.table_key = _key(params, earlier), form
         self.kernel_key = _key(params, params.keys() - {prefix + n for n in _PROBLEM_PARAMETERS})
         # A smaller nu is a weaker penalty, as a larger C is.
@@ -115,6 +123,6 @@ class Candidate:
         self.may_warm_start = not is_indefinite and model.max_iter == -1
         self.kernel_varies = (
             isinstance(model.kernel, str)
-            and model.gamma == "scale"
             and model.kernel not in ("linear", "cosine", "tanimoto", "precomputed")
+            and model.gamma == "scale"
         )

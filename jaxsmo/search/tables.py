@@ -79,7 +79,7 @@ class Table:
 
     def __init__(self, model: BaseSVM, X: Any, /, sample_weight: Any = None) -> None:
         self._probe, holder = copy.copy(model), accelerator_of(X) if self._may_stay else None
-        stays_on = holder and Backend.named(model.device, model.n_devices, holder)
+        stays_on = holder and Backend.named(model.device, getattr(model, "n_devices", 1), holder)
         self.X = inputs.check_rows(self._probe, X, reset=True, stays_on=stays_on)
         self.is_weighted = sample_weight is not None
         self.weight = inputs.check_weights(sample_weight, row_count(self.X))

@@ -28,6 +28,7 @@ from jaxsmo.search.batches import Batch, PosedFit, Poser, backend_for, batches
 from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
+from jaxsmo.search.linear import fit_paths
 from jaxsmo.search.tables import Table, TransformedTable
 
 # So many folds are posed at a time: they fill the device's calls, and posing overlaps solving.
@@ -62,6 +63,14 @@ class _Singles(NamedTuple):
 
     fits: list[tuple[Candidate, int, Fold]]
     error: Exception | None = None
+
+
+class _Paths(NamedTuple):
+    """Linear candidates on the numbered folds that share a table."""
+
+    table: Table
+    candidates: list[Candidate]
+    folds: list[tuple[int, Fold]]
 
 
 @dataclass
@@ -105,6 +114,9 @@ class Trials:
                 if isinstance(work, _Singles):
                     yield from self._fit_each(work)
                     continue
+                if isinstance(work, _Paths):
+                    yield from self._fit_paths(work)
+                    continue
                 if self.verbose and work.sharing not in explained:
                     explained.add(work.sharing)
                     tqdm.write(f"SMO: solving fits {work.sharing.value}", sys.stderr)
@@ -117,7 +129,7 @@ class Trials:
             while running:
                 yield from self._collect(*running.popleft())
 
-    def _plan(self, folds: Iterable[Fold]) -> Iterator[Batch | _Singles]:
+    def _plan(self, folds: Iterable[Fold]) -> Iterator[Batch | _Singles | _Paths]:
         groups = grouped(self.candidates, lambda c: c.table_key if c.is_batched else None)
         numbered = enumerate(folds)
         tables: dict[int, Table] = {}
@@ -137,11 +149,14 @@ class Trials:
                             tables[place] = table
                     except Exception as error:
                         yield _singles(group, sharers, error)
+                        continue
+                    if group[0].is_linear:
+                        yield _Paths(table, group, sharers)
                     else:
                         yield from self._batches(table, group, sharers)
 
     def _needs_model(self, candidate: Candidate) -> bool:
-        return self.needs_model or wants_probability(candidate.model)
+        return self.needs_model or candidate.is_linear or wants_probability(candidate.model)
 
     def _scored(self, fold: Fold) -> tuple[Indices, ...]:
         return (fold.test, fold.train) if self.scores_train else (fold.test,)
@@ -204,6 +219,16 @@ class Trials:
                     )
                 )
             yield Trial(fit.candidate.number, fit.number, seconds, model, parts)
+
+    def _fit_paths(self, paths: _Paths) -> Iterator[Trial]:
+        for number, fold in paths.folds:
+            parts = None
+            for candidate, model, seconds in fit_paths(paths.table, paths.candidates, fold):
+                if model is None:
+                    yield self._fit(candidate, number, fold)
+                    continue
+                parts = parts or self._parts(model, fold)
+                yield Trial(candidate.number, number, seconds, model, parts)
 
     def _parts(self, estimator: Any, fold: Fold) -> tuple[Part, ...]:
         return tuple(

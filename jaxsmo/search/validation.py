@@ -18,6 +18,7 @@ from sklearn.utils import indexable
 
 from jaxsmo._util import checks
 from jaxsmo._util.arrays import Floats, Indices, row_count
+from jaxsmo.estimators.inputs import is_linear_model
 from jaxsmo.gram.remote import on_host
 from jaxsmo.search.candidates import Candidate, final_step, is_ours, placed
 from jaxsmo.search.folds import Fold, make_folds, permuted_folds
@@ -226,7 +227,7 @@ class RegularizationPath(NamedTuple):
 
     Cs: Floats  # (c,) in the order given
     models: list[Any]  # fitted on all the rows
-    n_support: Indices  # (c,) support vectors of each
+    n_support: Indices | None  # (c,) support vectors of each; the linear models keep none
     test_scores: Floats | None  # (c, folds), if `cv` was given
 
 
@@ -244,7 +245,7 @@ def regularization_path(
     device: str | None = None,
     n_devices: int = 1,
 ) -> RegularizationPath:
-    """Fit an `SVC`, `SVR` or `NuSVR` for each of `Cs`, each starting from the one below.
+    """Fit a model that has a C for each of `Cs`, each starting from the one below.
 
     With `cv`, every value is cross-validated as well.
 
@@ -257,7 +258,8 @@ def regularization_path(
     prefix, model = final_step(estimator)
     if not is_ours(estimator) or not hasattr(model, "C"):
         raise ValueError(
-            "estimator must be jaxsmo's SVC, SVR or NuSVR, or a Pipeline ending in one."
+            "estimator must be jaxsmo's SVC, SVR, NuSVR, LinearSVC or LinearSVR, or a Pipeline "
+            "ending in one."
         )
     if np.ndim(Cs) != 1 or not len(Cs):
         raise ValueError(f"Cs must be a list of positive numbers; got {Cs!r}.")
@@ -269,6 +271,8 @@ def regularization_path(
     trials = Trials(candidates, run.X, run.routed.fit, True, verbose=verbose)
     whole = _succeeded(trials.run([Fold(run.y, rows, rows[:0])], 1))
     models = [trial.model for trial in sorted(whole, key=lambda trial: trial.candidate)]
-    n_support = np.array([len(final_step(model)[1].support_) for model in models])
+    n_support = None
+    if not is_linear_model(model):
+        n_support = np.array([len(final_step(fitted)[1].support_) for fitted in models])
     scores = None if cv is None else run.score(candidates, run.folds, len(run.folds), verbose)
     return RegularizationPath(np.array(Cs), models, n_support, scores)

@@ -8,7 +8,7 @@ from jaxsmo.engines.source import Source
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import block, on_device, small
-from jaxsmo.solvers.linear import proximal
+from jaxsmo.solvers.linear import dual
 from jaxsmo.solvers.plan import Path, plan_fit
 from jaxsmo.solvers.settings import Settings
 
@@ -40,8 +40,8 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
         match stage.path:
             case Path.SMALL:
                 ends |= small.solve(source, unsolved, settings)
-            case Path.NEWTON:
-                ends |= proximal.solve_each(source, unsolved, settings)
+            case Path.LINEAR:
+                ends |= dual.solve(source, unsolved, settings)
             case Path.DEVICE:
                 ends |= on_device.solve(source, unsolved, settings)
             case Path.BLOCK:

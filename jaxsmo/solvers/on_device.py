@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsmo._util.arrays import capacity
-from jaxsmo.engines.device.stretches import Run, row_count
+from jaxsmo.engines.device.stretches import Run
 from jaxsmo.engines.device.supply import supply
 from jaxsmo.engines.device.target import target_for
 from jaxsmo.engines.source import Source
@@ -77,7 +77,7 @@ def solve(
     source: Source, problems: dict[int, DualProblem], settings: Settings
 ) -> dict[int, Solution]:
     """Return the problems' solutions. One that overflowed is left out."""
-    backend, lengths = source.backend, {number: row_count(p) for number, p in problems.items()}
+    backend, lengths = source.backend, {number: p.row_count for number, p in problems.items()}
     target = target_for(backend.platform, backend.device.device_kind)
     values = supply(
         source, target.tuning, list(lengths.values()), settings.cache_bytes, settings.tol

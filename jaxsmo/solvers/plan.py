@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo._util.arrays import Indices, is_sparse
+from jaxsmo._util.arrays import Floats, Indices, is_sparse
+from jaxsmo._util.forks import is_xla_lost
 from jaxsmo.engines import blocks, tiny
 from jaxsmo.engines.cpu.sparse import sparse_cost
+from jaxsmo.engines.device.linear import DeviceLinearEngine
 from jaxsmo.engines.device.supply import can_supply
+from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.engines.several_hosts import HostsMatrix
 from jaxsmo.engines.source import Source
 from jaxsmo.engines.tuning import CPU
+from jaxsmo.gram.design import Design
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.sparse import Densified
 from jaxsmo.qp.problem import DualProblem
@@ -31,9 +35,12 @@ _WORTH_ACCELERATOR, _USUAL_VECTORS = 2e7, 1500
 _FEWEST_SMALL = 12
 # Up to this size, float32 saves a problem too little to repay compiling a second program.
 _FLOAT64_VARIABLES = 4096
-# With more columns than this, or fewer variables for each column, the Hessians of Newton's method
-# cost more than pair steps do.
-_NEWTON_COLUMNS, _NEWTON_VARIABLES_PER_COLUMN = 256, 16
+# Dense rows need so many variables for each column, and twice as many past so many columns, for
+# the linear solver to beat pair steps.
+_VARIABLES_PER_COLUMN, _NARROW_COLUMNS = 16, 256
+# Stored values times outputs, below which a linear model is fitted on the host within a second.
+# A non-zero of a sparse row counts as so many.
+_LINEAR_WORTH_ACCELERATOR, _VALUES_PER_NONZERO = 3e8, 10
 
 
 # Where to solve.
@@ -61,6 +68,20 @@ def plan_backend(X: Any, sizes: list[int], device: str | None, count: int) -> tu
     return Backend.named("cpu"), "the fit is too small to gain from an accelerator"
 
 
+def plan_linear_engine(X: Any, groups: Floats, outputs: int, device: str | None) -> LinearEngine:
+    """Return where to fit a `LinearSVC` or `LinearSVR`. A device needs float64 to verify it."""
+    if isinstance(X, DeviceMatrix):
+        return DeviceLinearEngine(X, groups, X.backend)
+    work = X.size * (_VALUES_PER_NONZERO if is_sparse(X) else 1) * outputs
+    is_wanted = work > _LINEAR_WORTH_ACCELERATOR or is_device_set()
+    # A fit on the host need not start JAX at all.
+    if device != "cpu" and (device or (is_wanted and not is_xla_lost())):
+        backend = Backend.named(device)
+        if not backend.is_cpu and backend.has_float64:
+            return DeviceLinearEngine(X, groups, backend)
+    return LinearEngine(Design.of(X, groups))
+
+
 # By which path to solve.
 
 
@@ -69,7 +90,7 @@ class Path(enum.Enum):
 
     PAIRWISE = "the pairwise driver"  # solvers/pairwise.py
     SMALL = "the small-problem solver"  # solvers/small.py
-    NEWTON = "Newton's method on w"  # solvers/linear/
+    LINEAR = "the linear solver"  # solvers/linear/
     DEVICE = "the device engine"  # solvers/on_device.py
     BLOCK = "the block driver"  # solvers/block.py
 
@@ -93,17 +114,15 @@ class _Facts(NamedTuple):
     uses_device: bool
     largest_small: int  # the most variables of a problem that is solved as one block
     repays_small: bool  # whether the small problems repay compiling a program for them
-    linear_columns: int | None  # the columns of dense rows under the linear kernel, or `None`
+    fewest_linear: float  # the variables from which the linear solver beats pair steps
 
     def is_small(self, problem: DualProblem) -> bool:
         return len(problem.sample) <= self.largest_small
 
-    def is_tall_and_linear(self, problem: DualProblem) -> bool:
-        if self.linear_columns is None or self.is_small(problem):
+    def suits_linear_solver(self, problem: DualProblem) -> bool:
+        if len(problem.sample) < self.fewest_linear or self.is_small(problem):
             return False
-        most = min(_NEWTON_COLUMNS, len(problem.sample) / _NEWTON_VARIABLES_PER_COLUMN)
-        has_box = np.isfinite(problem.upper - problem.lower).all()
-        return bool(self.linear_columns <= most and has_box)
+        return bool(np.isfinite(problem.upper - problem.lower).all())
 
 
 # A problem goes to the first path that applies to it. If that path does not finish the problem,
@@ -120,9 +139,9 @@ _PATHS: tuple[tuple[Path, Callable[[_Facts, DualProblem], bool], str], ...] = (
         "all the variables fit in one working set",
     ),
     (
-        Path.NEWTON,
-        lambda fit, problem: fit.solver == "auto" and fit.is_tall_and_linear(problem),
-        "the kernel is linear, and there are many more rows than columns",
+        Path.LINEAR,
+        lambda fit, problem: fit.solver == "auto" and fit.suits_linear_solver(problem),
+        "the kernel is linear, and the rows are sparse or far outnumber the columns",
     ),
     (
         Path.DEVICE,
@@ -155,17 +174,29 @@ def uses_device_engine(source: Source, settings: Settings) -> bool:
     return is_wanted and can_supply(source, settings.cache_bytes)
 
 
+def _fewest_linear(source: Source, uses_device: bool) -> float:
+    """Return the variables from which a problem goes to the linear solver, which is on the host."""
+    X = source.X
+    if not (source.is_linear and (is_sparse(X) or isinstance(X, np.ndarray | Densified))):
+        return np.inf
+    if is_sparse(X) or X.shape[1] > _NARROW_COLUMNS:
+        return (
+            np.inf if uses_device else 0 if is_sparse(X) else 2 * _VARIABLES_PER_COLUMN * X.shape[1]
+        )
+    return float(_VARIABLES_PER_COLUMN * X.shape[1])
+
+
 def plan_fit(source: Source, problems: list[DualProblem], settings: Settings) -> list[Stage]:
     """Return the stages that may be needed to solve the problems, in the order of trying them."""
-    has_dense_w = source.is_linear and isinstance(source.X, np.ndarray | Densified)
     largest = blocks.largest_whole_problem(source.exact)
     small = sum(len(problem.sample) <= largest for problem in problems)
+    uses_device = uses_device_engine(source, settings)
     fit = _Facts(
         solver=settings.solver,
-        uses_device=uses_device_engine(source, settings),
+        uses_device=uses_device,
         largest_small=largest,
         repays_small=small >= min(_FEWEST_SMALL, len(problems)) or source.is_linear,
-        linear_columns=source.X.shape[1] if has_dense_w else None,
+        fewest_linear=_fewest_linear(source, uses_device),
     )
     stages = (
         Stage(path, [n for n, problem in enumerate(problems) if applies(fit, problem)], reason)

@@ -178,7 +178,7 @@ REFUSALS = {
     "not a model file": lambda content: pickle.dumps(SVC()),
     "not a model file of": lambda content: b"",
     "truncated": lambda content: content[:-30],
-    "newer format version 3": lambda content: altered(content, top={"version": 3}),
+    "newer format version 4": lambda content: altered(content, top={"version": 4}),
     "oversized": lambda content: altered(content, member=bytes(10**6), compression=8),
     "pickled objects": lambda content: altered(
         content, fitted={"classes_": NEW}, member=npy(np.array([print], object), allow_pickle=True)
@@ -239,11 +239,15 @@ def test_a_changed_byte_is_refused_or_harmless(fitted, content, tmp_path_factory
 VERSION_1 = Path(__file__).with_name("version1")
 
 
-@pytest.mark.parametrize("name", ["table", "sparse", "pipeline"])
-def test_files_of_version_1_load_for_good(name):
+@pytest.mark.parametrize(
+    "path",
+    sorted(VERSION_1.parent.glob("version*/*.model")),
+    ids=lambda p: f"{p.parent.name}-{p.stem}",
+)
+def test_files_of_every_version_load_for_good(path):
     """These files are never written again: a change that breaks them needs a new version."""
-    expected = json.loads((VERSION_1 / "expected.json").read_text())[name]
-    model = jaxsmo.load(VERSION_1 / f"{name}.model")
+    expected = json.loads(path.with_name("expected.json").read_text())[path.stem]
+    model = jaxsmo.load(path)
     for method, values in expected["results"].items():
         result = getattr(model, method)(expected["rows"])
         assert result.ravel().tolist() == pytest.approx(values, abs=1e-9)

@@ -62,6 +62,12 @@ def by_rows():
     fitted(SVC(n_devices=4), X[SMALL], y[SMALL])
 
 
+def linear_models():
+    rows = sparse.hstack([X, sparse.random(len(X), 5000, 0.002, rng=0)], "csr")
+    fitted(jaxsmo.LinearSVC(), rows, classes)
+    fitted(jaxsmo.LinearSVR(), rows[SMALL].toarray(), signal[SMALL])
+
+
 # Each call, with words from the programs' names and argument types that show which route it took.
 # The A100 and the T4 get the same program, so they take turns.
 CALLS = {
@@ -120,3 +126,9 @@ def test_programs_compile_and_only_the_h100_gets_the_kernel(call):
             if (card, key) not in _COMPILED:
                 _COMPILED[card, key] = compiled_for(card, *program)
         assert any(_COMPILED[card, key] for key in programs) == (card == H100)
+
+
+def test_the_linear_solvers_programs_compile():
+    programs = programs_of(linear_models)
+    assert "_steps" in str(list(programs))
+    assert not any(compiled_for(H100, *program) for program in programs.values())

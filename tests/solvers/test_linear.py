@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 from sklearn import svm
 from sklearn.exceptions import ConvergenceWarning
 
 import jaxsmo
 from jaxsmo import Status
-from jaxsmo.solvers.linear import piecewise, proximal
+from jaxsmo.gram.design import Design
+from jaxsmo.solvers.linear import driver, dual
 from jaxsmo.solvers.settings import Settings
+from tests.spies import spy
 from tests.truth import true_gap
 
 _r = np.random.default_rng(0)
@@ -18,19 +21,19 @@ weight = _r.uniform(0.2, 2, 3000) * (_r.random(3000) > 0.1)
 
 @pytest.fixture
 def ends(monkeypatch):
-    """What each call of Newton's method returned."""
-    found, solve = [], proximal.solve
-    monkeypatch.setattr(proximal, "solve", lambda *args: found.append(solve(*args)) or found[-1])
+    """What the linear solver returned for each problem."""
+    found, solve = [], driver.solve
+    monkeypatch.setattr(driver, "solve", lambda *args: found.extend(own := solve(*args)) or own)
     return found
 
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
-def test_every_model_matches_libsvm(name, form, ends, request):
+def test_every_model_matches_libsvm(name, form, ends):
     y = signal > 0 if "SVC" in name else signal
     ours = getattr(jaxsmo, name)(kernel="linear", tol=1e-6).fit(form(X), y, sample_weight=weight)
     kept = weight > 0
     theirs = getattr(svm, name)(kernel="linear", tol=1e-6).fit(X[kept], y[kept], weight[kept])
-    assert len(ends) == ("kept_sparse" not in request.fixturenames) and None not in ends
+    assert len(ends) == 1 and None not in ends
     assert ours.converged_ and true_gap(ours, X, y, weight) <= 1e-6
     expected = theirs.coef_[0]
     assert_allclose(ours.coef_ @ np.eye(6), [expected], atol=1e-3 * np.abs(expected).max())
@@ -77,14 +80,26 @@ def test_a_limit_that_is_not_reached_changes_nothing(limit, ends):
     assert limited.n_iter_ == free.n_iter_ and np.array_equal(limited.coef_, free.coef_)
 
 
-def test_rows_that_do_not_fit_the_cache_are_read_again_in_pieces(ends, monkeypatch):
-    sizes, rows = [], proximal._Design.rows
-    monkeypatch.setattr(proximal, "_LEAST_BUDGET", 0)
-    monkeypatch.setattr(piecewise, "_CHUNK_VALUES", 7 * 200)
-    monkeypatch.setattr(proximal._Design, "rows", lambda s, v: sizes.append(len(v)) or rows(s, v))
-    model = jaxsmo.SVC(kernel="linear", cache_size=0.001).fit(X, signal > 0)
-    assert len(ends) == 1 and None not in ends and max(sizes) <= 200
-    assert model.converged_ and true_gap(model, X, signal > 0) <= 1e-3
+def test_rows_that_do_not_fit_the_cache_are_not_copied(ends, monkeypatch):
+    monkeypatch.setattr(dual, "_LEAST_BUDGET", 0)
+    monkeypatch.setattr("jaxsmo.gram.design._CHUNK_VALUES", 7 * 200)
+    copies, rows, y = spy(monkeypatch, Design, "take"), np.tile(X, (3, 1)), np.tile(signal > 0, 3)
+    model = jaxsmo.SVC(kernel="linear", cache_size=0.001).fit(rows, y)
+    assert len(ends) == 1 and None not in ends
+    assert max(len(call.arguments[1]) for call in copies) <= 200
+    assert model.converged_ and true_gap(model, rows, y) <= 1e-3
+
+
+@pytest.mark.parametrize("name", ["SVC", "SVR"])
+def test_wide_sparse_rows_are_solved_through_w(name, ends):
+    rows = sparse.random_array((2500, 6000), density=0.004, format="csr", rng=0)
+    target = rows @ np.cos(np.arange(6000.0))
+    y, own = (
+        (np.digitize(target, [-1, 1]), {"multi_class": "ovr"}) if name == "SVC" else (target, {})
+    )
+    model = getattr(jaxsmo, name)(kernel="linear", **own).fit(rows, y)
+    assert len(ends) == len(model.intercept_) and None not in ends
+    assert model.converged_ and true_gap(model, rows.toarray(), y) <= 1e-3
 
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR"])
@@ -95,6 +110,6 @@ def test_a_deadline_during_newtons_method_leaves_a_usable_model(name, ends, monk
         Settings, "limit_reached", lambda _, steps: Status.MAX_TIME if steps else Status.RUNNING
     )
     with pytest.warns(ConvergenceWarning, match="max_time"):
-        model = Model(kernel="linear", max_time=3600).fit(X, y)
+        model = Model(kernel="linear", max_time=3600, tol=1e-9).fit(X, y)
     assert ends[-1].status == Status.MAX_TIME and model.score(X, y) > best - 0.01
     assert true_gap(model, X, y) == pytest.approx(model.kkt_gap_, rel=1e-6)

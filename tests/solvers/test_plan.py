@@ -27,7 +27,7 @@ def problem_of(count, C=1.0):
     ("kernel", "solver", "C", "expected"),
     [
         (RBF(1.0), "auto", 1, {"SMALL": [1, 2], "BLOCK": [0, 1]}),
-        (Linear(), "auto", 1, {"SMALL": [1, 2], "NEWTON": [0], "BLOCK": [0, 1]}),
+        (Linear(), "auto", 1, {"SMALL": [1, 2], "LINEAR": [0], "BLOCK": [0, 1]}),
         (Linear(), "auto", np.inf, {"SMALL": [1, 2], "BLOCK": [0, 1]}),
         (Linear(), "block", 1, {"SMALL": [1, 2], "BLOCK": [0, 1]}),
         (Linear(), "device", 1, {"DEVICE": [0, 1], "BLOCK": [0, 1]}),

@@ -34,14 +34,6 @@ class Progress(NamedTuple):
     is_cut_off: Any  # whether the problem would have taken more rounds
 
 
-def row_count(problem: DualProblem) -> int:
-    """Count a problem's rows. Regression lists each twice, in two equal halves."""
-    half, odd = divmod(len(problem.sample), 2)
-    is_twice = not odd and problem.sample[0] == problem.sample[half]
-    is_twice = is_twice and np.array_equal(problem.sample[:half], problem.sample[half:])
-    return half if is_twice else len(problem.sample)
-
-
 def _check(
     exact: Values, layout: Layout, batch: Batch, beta: Array, in_doubt: Array
 ) -> tuple[Array, Array]:
@@ -89,7 +81,7 @@ class Run:
         may_shrink: bool,
     ) -> None:
         self._backend, self._values, self._problems = backend, values, problems
-        self._lengths = list(map(row_count, problems))
+        self._lengths = [problem.row_count for problem in problems]
         self._copies, length = (
             len(problems[0].sample) // self._lengths[0],
             capacity(max(self._lengths)),

@@ -1,131 +1,172 @@
-"""Newton's method for the convex, piecewise quadratic function that `proximal` minimises.
+"""Nonlinear conjugate gradients for a batch of convex, piecewise quadratic functions of θ.
 
-Its gradient at θ is (w, 0) − pull − Aᵀβ, where θ is w followed by the offsets and each variable
-β is a clipped linear function of its row of Aθ.
+A function's slope downhill is Aᵀβ − penalty · θ plus a constant, where each variable β is a clipped
+linear function of its score Aθ. The code runs in NumPy, and traces into one JAX program. A number
+that each problem has is a (p, 1) column.
 """
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from jax import lax
 
-from jaxsmo._util.arrays import Floats, Indices, Mask
+from jaxsmo._util.arrays import AnyArray, namespace
+from jaxsmo.gram.design import Design, dot
 
-# The most Newton steps in one call, and the most trials in one line search.
-_STEPS, _TRIALS = 30, 30
-# A line search ends when it has removed all but this share of the derivative.
-_FLAT = 0.02
-# An offset's own curvature, as a share of one variable's: without any free one it has no other.
-_RIDGE = 1e-3
-# Values gathered at a time for the Hessian, or when the rows are not stored.
-_CHUNK_VALUES = 1 << 20
+T = TypeVar("T", bound=tuple[Any, ...])
+
+# A line search ends when only this share of the slope is left, or after so many trials.
+_FLAT, _TRIALS = 0.1, 40
+# A minimisation stops after so many steps, or when only this share of its decrement is left, so
+# that the caller can shrink the problem and refresh it in float64.
+_STEPS, _REDUCTION = 60, 1e-4
 
 
-class Rows:
-    """The rows of A for some variables: stored if they fit in `budget` bytes, else read again."""
-
-    def __init__(
-        self, read: Callable[[Indices], Floats], variables: Indices, width: int, budget: int
-    ) -> None:
-        self._read, self._variables, self._step = read, variables, _CHUNK_VALUES // width
-        self._stored = read(variables) if 8 * len(variables) * width <= budget else None
-
-    def _chunks(self, places: Indices) -> Iterator[tuple[Indices, Floats]]:
-        for start in range(0, len(places), self._step):
-            part = places[start : start + self._step]
-            yield (
-                part,
-                self._stored[part]
-                if self._stored is not None
-                else self._read(self._variables[part]),
-            )
-
-    def times(self, theta: Floats) -> Floats:
-        if self._stored is not None:
-            return self._stored @ theta
-        return np.concatenate([A @ theta for _, A in self._chunks(np.arange(len(self._variables)))])
-
-    def transposed_times(self, beta: Floats) -> Floats | float:
-        if self._stored is not None:
-            return beta @ self._stored
-        return sum(beta[part] @ A for part, A in self._chunks(np.flatnonzero(beta)))
-
-    def outer_sum(self, is_used: Mask, weights: Floats) -> Floats | float:
-        """Return the weighted sum of the used rows' outer products with themselves."""
-        total: Floats | float = 0.0
-        for part, A in self._chunks(np.flatnonzero(is_used)):
-            A *= np.sqrt(weights[part, None])
-            total += A.T @ A
-        return total
+def _while(goes_on: Callable[[T], AnyArray], body: Callable[[T], T], state: T) -> T:
+    if namespace(state[0]) is not np:
+        return lax.while_loop(goes_on, body, state)
+    while goes_on(state):
+        state = body(state)
+    return state
 
 
 class Ramps(NamedTuple):
-    """(m,) variables β = clip(push), whose push falls by `stiffness` for each unit of score."""
+    """(p, m) variables β = clip(push), whose push falls by `stiffness` for each unit of score."""
 
-    push: Floats
-    stiffness: Floats
-    lower: Floats
-    upper: Floats
+    beta: AnyArray
+    push: AnyArray
+    stiffness: AnyArray
+    lower: AnyArray
+    upper: AnyArray
+
+    def pushed(self, push: AnyArray) -> "Ramps":
+        xp = namespace(push)  # NumPy's `clip` takes three times as long
+        return Ramps(xp.minimum(xp.maximum(push, self.lower), self.upper), push, *self[2:])
 
     @property
-    def beta(self) -> Floats:
-        return np.minimum(np.maximum(self.push, self.lower), self.upper)
-
-    def take(self, variables: Indices) -> "Ramps":
-        return Ramps(*(field[variables] for field in self))
-
-    def moved(self, scores: Floats) -> "Ramps":
-        return self._replace(push=self.push - self.stiffness * scores)
+    def is_free(self) -> AnyArray:
+        return self.beta == self.push
 
 
-def line_search(ramps: Ramps, scores: Floats, derivative: float, curvature: float) -> float:
-    """Return how far to go along a direction that changes the scores by `scores`.
+class _Trial(NamedTuple):
+    length: AnyArray
+    slope: AnyArray  # downhill, at that length
+    low: AnyArray  # the minimum lies between these two lengths
+    high: AnyArray
+    ramps: Ramps
+    trials: AnyArray
 
-    `derivative` is the function's at the start, and `curvature` that of ½ |w|².
+
+def line_search(
+    ramps: Ramps,
+    scores: AnyArray,
+    slope: AnyArray,
+    curvature: AnyArray,
+    first: float | None = None,
+) -> tuple[AnyArray, Ramps]:
+    """Return how far to go along directions that have these `scores`, and the ramps there.
+
+    `slope` is the function's downhill at the start, and `curvature` that of the penalty alone. The
+    trials follow Newton's method, unless the `first` is given.
     """
-    length, low, high = 1.0, 0.0, np.inf
-    before, bends = ramps.beta, ramps.stiffness * scores**2
-    for _ in range(_TRIALS if derivative < 0 else 0):
-        there = ramps.moved(length * scores)
-        beta = there.beta
-        slope = derivative + length * curvature - (beta - before) @ scores
-        if abs(slope) <= -_FLAT * derivative:
-            break
-        low, high = (length, high) if slope < 0 else (low, length)
-        guess = length - slope / (curvature + bends @ (beta == there.push))
-        if low < guess < min(high, 8 * length):
-            length = guess
-        else:  # the answer can be many powers of ten from one
-            length = max(np.sqrt(low * high), high / 16) if high < np.inf else 8 * length
-    return float(length)
+    xp, falls = namespace(scores), ramps.stiffness * scores
+    at_start, zero = dot(ramps.beta, scores), xp.zeros_like(slope)
+
+    def is_open(trial: _Trial) -> AnyArray:
+        return (slope > 0) & (xp.abs(trial.slope) > _FLAT * slope)
+
+    def tried(last: _Trial, guess: AnyArray) -> _Trial:
+        length = xp.where(is_open(last), guess, last.length)
+        there = ramps.pushed(ramps.push - length * falls)
+        left = slope - length * curvature + (dot(there.beta, scores) - at_start)
+        low, high = xp.where(left > 0, length, last.low), xp.where(left < 0, length, last.high)
+        return _Trial(length, left, low, high, there, last.trials + 1)
+
+    def refined(last: _Trial) -> _Trial:
+        length, left, low, high, there, _ = last
+        newton = length + left / (curvature + dot(falls * there.is_free, scores))
+        # The minimum can be many powers of ten away.
+        middle = xp.where(high < xp.inf, xp.maximum(xp.sqrt(low * high), high / 16), 1 + 8 * low)
+        return tried(last, xp.where((low < newton) & (newton < high), newton, middle))
+
+    start = _Trial(zero, slope, zero, zero + xp.inf, ramps, np.int32(0))
+    start = refined(start) if first is None else tried(start, zero + first)
+    end = _while(lambda trial: is_open(trial).any() & (trial.trials < _TRIALS), refined, start)
+    return end.length, end.ramps
+
+
+class Preconditioner(Protocol):
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is the Hessian itself, so that each step is Newton's."""
+
+    def solve(self, slopes: AnyArray, ramps: Ramps) -> AnyArray:
+        """Divide (p, d + g) slopes by something like the Hessian."""
+
+
+class Goal(NamedTuple):
+    """When a minimisation may stop: at either of the two."""
+
+    decrement: AnyArray  # ½ slopeᵀ Hessian⁻¹ slope, which is about the way left to the minimum
+    residual: AnyArray  # ½ |slope|², which bounds that
+
+
+class Descent(NamedTuple):
+    shift: AnyArray  # (p, d + g) of θ
+    ramps: Ramps
+    pull: AnyArray  # (p, d + g) the slopes less Aᵀβ
+    slopes: AnyArray  # (p, d + g)
+    direction: AnyArray  # (p, d + g) of the next step
+    decrement: AnyArray
+    steps: AnyArray  # ()
 
 
 def minimise(
-    A: Rows, ramps: Ramps, theta: Floats, *, is_w: Mask, pull: Floats, enough: float
-) -> tuple[Floats, int, bool]:
-    """Return a better θ, the steps taken, and whether they ended at the minimum.
+    design: Design,
+    ramps: Ramps,
+    slopes: AnyArray,
+    penalty: AnyArray,
+    precondition: Callable[[AnyArray, Ramps], Preconditioner],
+    goal: Goal,
+) -> Descent:
+    """Go downhill from a point with these `slopes`, until half of the problems meet the `goal`.
 
-    A step that changes the scores by less than `enough`, on average, counts as the last.
+    The steps are in the dtype of the design. Everything is measured from the start, so float32
+    keeps its relative precision however near the minimum that is.
     """
-    ridge = np.diag(np.where(is_w, 1, _RIDGE * ramps.stiffness.mean()))
-    hessian, was_free, length = ridge.copy(), np.zeros(len(ramps.push), bool), 0.0
-    for steps in range(_STEPS):
-        beta = ramps.beta
-        is_free = beta == ramps.push
-        changes = np.count_nonzero(is_free != was_free)
-        if not changes and length == 1:  # the last step was within one quadratic piece
-            return theta, steps, True
-        if changes > np.count_nonzero(is_free):
-            hessian, was_free = ridge.copy(), np.zeros_like(is_free)
-        for sign, rows in ((1, is_free & ~was_free), (-1, was_free & ~is_free)):
-            hessian += sign * A.outer_sum(rows, ramps.stiffness)
-        was_free, gradient = is_free, is_w * theta - pull - A.transposed_times(beta)
-        direction = np.linalg.solve(hessian, -gradient)
-        if not gradient @ direction < 0:  # rounding is all that is left
-            return theta, steps, True
-        scores = A.times(direction)
-        length = line_search(ramps, scores, float(gradient @ direction), direction**2 @ is_w)
-        theta, ramps = theta + length * direction, ramps.moved(length * scores)
-        if length > 0.5 and max(length, 1) * np.sqrt(scores @ scores / len(scores)) < enough:
-            return theta, steps + 1, True
-    return theta, _STEPS, False
+    xp, dtype, start = namespace(slopes), design.groups.dtype, ramps.beta
+    push, lower, upper = ((x - start).astype(dtype) for x in (ramps.push, ramps.lower, ramps.upper))
+    ramps = Ramps(xp.zeros_like(push), push, ramps.stiffness.astype(dtype), lower, upper)
+    slopes, penalty = slopes.astype(dtype), penalty.astype(dtype)
+    preconditioner = precondition(penalty, ramps)
+    direction = preconditioner.solve(slopes, ramps)
+    decrement = dot(direction, slopes) / 2
+    enough = xp.maximum(goal.decrement, _REDUCTION * decrement)
+
+    def goes_on(now: Descent) -> AnyArray:
+        is_open = (now.decrement > enough) & (dot(now.slopes, now.slopes) / 2 > goal.residual)
+        return (now.steps == 0) | ((2 * is_open.sum() >= len(slopes)) & (now.steps < _STEPS))
+
+    def step(now: Descent) -> Descent:
+        direction, resistance = now.direction, penalty * now.direction
+        length, ramps = line_search(
+            now.ramps,
+            design.times(direction),
+            dot(direction, now.slopes),
+            dot(direction, resistance),
+            first=1.0 if preconditioner.is_exact else None,
+        )
+        pull = now.pull - length * resistance
+        slopes = design.transposed_times(ramps.beta)
+        slopes += pull
+        following = preconditioner.solve(slopes, ramps)
+        decrement = dot(following, slopes) / 2
+        if not preconditioner.is_exact:  # Polak and Ribière's rule
+            kept = (decrement - dot(following, now.slopes) / 2) / now.decrement
+            following += xp.where(kept > 0, kept, 0) * direction
+        shift = now.shift + length * direction
+        return Descent(shift, ramps, pull, slopes, following, decrement, now.steps + 1)
+
+    first = Descent(xp.zeros_like(slopes), ramps, slopes, slopes, direction, decrement, np.int32(0))
+    return _while(goes_on, step, first)

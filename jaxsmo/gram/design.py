@@ -1,0 +1,131 @@
+"""The design matrix of a linear model, which the linear solver reads only through products."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, namespace
+
+# Values of a dense matrix that are converted at a time, so that they stay in the cache.
+_CHUNK_VALUES = 1 << 16
+
+
+def in_dtype(X: Matrix, dtype: Any) -> Matrix:
+    """Like `astype`, but a sparse matrix shares its indices with the result."""
+    if X.dtype == dtype or not is_sparse(X):
+        return X.astype(dtype, copy=False)
+    return type(X)((X.data.astype(dtype), X.indices, X.indptr), shape=X.shape)
+
+
+def dot(left: AnyArray, right: AnyArray) -> AnyArray:
+    """Return the dot products along the last axis, which stays with a length of one."""
+    if isinstance(left, np.ndarray) and left.dtype == np.float64:
+        # BLAS would share a long one among its threads, which then compete with ours.
+        return np.einsum("...i,...i->...", left, right)[..., None]
+    return namespace(left).vecdot(left, right)[..., None]
+
+
+def _each_times(matrix: Any, vectors: AnyArray) -> AnyArray:
+    """Return `matrix @ vector` for each row of `vectors`."""
+    if is_sparse(matrix):
+        # In SciPy's column order, every later pass over the result would be several times as slow.
+        return np.ascontiguousarray((matrix @ vectors.T).T)
+    return matrix.each_times(vectors) if hasattr(matrix, "each_times") else vectors @ matrix.T
+
+
+class Design(NamedTuple):
+    """The (m, d + g) matrix A: a variable's row less the centre, and then a 1 for its group.
+
+    The variables list the n rows once, or for regression twice. Every vector comes as a batch, with
+    one problem on each row. θ is the d weights followed by an offset for each group.
+    """
+
+    X: Any  # (n, d) dense or sparse, on the host or on a device
+    transposed: Any  # the same values as (d, n), because SciPy takes long to make this view
+    groups: AnyArray  # (g, m) ones and zeros
+    centre: AnyArray = None  # (d,), which needs every variable to be in a group
+
+    @classmethod
+    def of(cls, X: Any, groups: AnyArray, centre: AnyArray = None) -> "Design":
+        return cls(X, X.T, groups, centre)
+
+    def times(self, theta: AnyArray) -> AnyArray:
+        """Return the (p, m) scores Aθ."""
+        (count, width), xp = self.X.shape, namespace(theta)
+        weights, offsets = theta[:, :width], theta[:, width:]
+        scores = _each_times(self.X, weights)
+        if count < self.groups.shape[1]:
+            scores = xp.concat([scores, scores], axis=1)
+        if self.centre is not None:
+            offsets = offsets - dot(weights, self.centre)
+        scores += offsets if len(self.groups) == 1 else offsets @ self.groups
+        return scores
+
+    def transposed_times(self, beta: AnyArray) -> AnyArray:
+        """Return the (p, d + g) sums Aᵀβ."""
+        count, sums = self.X.shape[0], dot(beta[:, None], self.groups)[..., 0]
+        by_row = beta if count == beta.shape[1] else beta[:, :count] + beta[:, count:]
+        weights = _each_times(self.transposed, by_row)
+        if self.centre is not None:
+            weights -= sums.sum(1, keepdims=True) * self.centre
+        return namespace(beta).concat([weights, sums], axis=1)
+
+    def astype(self, dtype: Any) -> "Design":
+        centre = None if self.centre is None else self.centre.astype(dtype)
+        return Design.of(in_dtype(self.X, dtype), self.groups.astype(dtype), centre)
+
+    # The methods below need the rows on the host.
+
+    def take(self, variables: Indices) -> "Design":
+        """Return the matrix of some variables."""
+        rows = self.X[variables % self.X.shape[0]]
+        return Design.of(rows, self.groups[:, variables], self.centre)
+
+    def outer_sum(self, variables: Indices, weights: Floats) -> Floats:
+        """Return the sum of some rows' outer products with themselves, for (m,) `weights`."""
+        width = self.X.shape[1]
+        total = np.zeros((size := width + len(self.groups), size))
+        step = max(_CHUNK_VALUES // size, 4 * size)
+        for start in range(0, len(variables), step):
+            X, _, groups, centre = self.take(some := variables[start : start + step])
+            X = X.toarray() if is_sparse(X) else X
+            A = np.empty((len(some), size))
+            np.subtract(X, 0 if centre is None else centre, out=A[:, :width])
+            A[:, width:] = groups.T
+            A *= np.sqrt(weights[some, None])
+            total += A.T @ A
+        return total
+
+
+class Moments(NamedTuple):
+    """Of the (d + g,) columns of A."""
+
+    mean: AnyArray
+    variance: AnyArray
+
+    @staticmethod
+    def column_sums(X: Any) -> tuple[AnyArray, AnyArray]:
+        """Return the (d,) sums of the values, and of their squares."""
+        if not is_sparse(X):
+            return X.sum(0), namespace(X).einsum("nd,nd->d", X, X)
+        squared, ones = type(X)((X.data**2, X.indices, X.indptr), X.shape), np.ones(X.shape[0])
+        return X.T @ ones, squared.T @ ones
+
+    @classmethod
+    def from_sums(cls, sums: Floats, squares: Floats, count: int, groups: Floats) -> "Moments":
+        mean, shares = sums / count, groups.mean(1)
+        variance = np.maximum(squares / count - mean**2, 0)
+        return cls(np.r_[mean, shares], np.r_[variance, shares * (1 - shares)])
+
+    @classmethod
+    def of(cls, design: Design) -> "Moments":
+        X, _, groups, centre = design
+        moments = cls.from_sums(*cls.column_sums(X), *(X.shape[0], groups))
+        if centre is not None:
+            moments.mean[: len(centre)] -= centre
+        return moments
+
+    @property
+    def size(self) -> AnyArray:
+        """The root of each column's mean square."""
+        return (self.mean**2 + self.variance) ** 0.5

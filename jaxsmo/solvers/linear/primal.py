@@ -1,0 +1,115 @@
+"""Solves for the weights of `LinearSVC` and `LinearSVR`, to a verified relative duality gap."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, Mask
+from jaxsmo._util.threads import mapper
+from jaxsmo.engines.linear import LinearEngine
+from jaxsmo.gram.design import Moments, dot
+from jaxsmo.qp.solution import AIM, Status
+from jaxsmo.solvers.linear import driver
+from jaxsmo.solvers.linear.objective import Point, Problems
+from jaxsmo.solvers.linear.stages import Stages
+from jaxsmo.solvers.settings import Settings
+
+# A float64 sum is trusted to within this many epsilons of the size of its terms.
+_SAFETY = 4.0
+# Iterations without a tenth off the gap, after which a problem is given up.
+_PATIENCE = 40
+# Until the gap is below this, stages can narrow for many iterations without changing it.
+_NEAR = 0.5
+
+
+class Weights(NamedTuple):
+    """One problem's result."""
+
+    theta: Floats  # (d + g,)
+    objective: float
+    gap: float  # the share of the objective by which it may exceed the optimum
+    iterations: int
+    status: Status
+
+
+def _rounding(problems: Problems, point: Point, moments: Moments) -> AnyArray:
+    """Estimate the float64 error of a duality gap: that of the errors, and that of the slopes."""
+    beta, size, epsilon = point.ramps.beta, moments.size, _SAFETY * np.finfo(float).eps
+    mass = abs(beta)
+    of_errors = mass.sum(1, keepdims=True) * dot(abs(point.theta), size)
+    of_errors += dot(mass, abs(problems.target))
+    return epsilon * of_errors + epsilon**2 * dot(beta, beta) * dot(size, size) / 2
+
+
+class _ByDualityGap:
+    """A `Judge` of `count` problems. Each keeps the best weights that it has had."""
+
+    def __init__(self, count: int, settings: Settings, *, is_squared: bool) -> None:
+        self.usual_steps, self._settings = 40 if is_squared else 80, settings
+        self._best: list[Weights | None] = [None] * count
+        self._record, self._recorded_at = np.full(count, np.inf), np.zeros(count)
+
+    def is_last(self, stages: Stages, numbers: Indices) -> Mask:
+        return np.asarray(stages.slack <= self._settings.tol * stages.objective / 2)
+
+    def residual(self, stages: Stages, numbers: Indices) -> Floats:
+        return np.asarray(AIM * self._settings.tol * stages.objective - stages.slack).clip(0)
+
+    def _limit(self, number: int, gap: float, iterations: int) -> Status:
+        if gap < 0.9 * self._record[number] or (gap > _NEAR and self._record[number] > _NEAR):
+            self._record[number], self._recorded_at[number] = gap, iterations
+        if iterations > self._recorded_at[number] + _PATIENCE:
+            return Status.STALLED
+        return self._settings.limit_reached(iterations)
+
+    def ends(self, stages: Stages, numbers: Indices, is_last: Mask) -> dict[int, Weights]:
+        engine, tol, objectives = stages.engine, self._settings.tol, stages.objective[:, 0]
+        unit = np.where(objectives > 0, objectives, 1)
+        gaps = np.maximum(stages.slack + stages.residual, 0)[:, 0] / unit
+        rounding = np.zeros(len(gaps))
+        if gaps.min() <= max(tol, np.finfo(np.float32).eps):
+            arguments = stages.problems, stages.point, engine.placed_moments
+            rounding = np.asarray(engine.run(_rounding, *arguments))[:, 0] / unit
+        thetas, ends = engine.weights(stages.point.theta), {}
+        for place, (number, gap) in enumerate(zip(numbers, gaps, strict=True)):
+            status = self._limit(number, gap, stages.iterations)
+            if gap + rounding[place] <= tol:
+                status = Status.CONVERGED
+            elif not np.isfinite(gap):
+                status = Status.NONFINITE
+            elif gap <= rounding[place] > tol / 2:
+                status = Status.ROUNDING
+            now, best = (
+                Weights(thetas[place], objectives[place], gap, 0, status),
+                self._best[number],
+            )
+            if best is None or status == Status.CONVERGED or now.objective <= best.objective:
+                self._best[number] = best = now
+            if status != Status.RUNNING:
+                ends[place] = best._replace(
+                    theta=best.theta.copy(), iterations=stages.iterations, status=status
+                )
+        self._settings.report(0, float(gaps.max()))
+        return ends
+
+
+def solve(
+    engine: LinearEngine, pose: Callable[[slice], Problems], theta: Floats, settings: Settings
+) -> list[Weights]:
+    """Solve p problems from their (p, d + g) `theta`. `pose` builds some, to bound the memory."""
+
+    def solve_batch(some: slice) -> list[Weights]:
+        problems = pose(some)
+        judge = _ByDualityGap(len(theta[some]), settings, is_squared=problems.is_squared)
+        ends = driver.solve(engine, problems, theta[some], judge)
+        settings.report(len(ends), max(end.gap for end in ends))
+        return ends
+
+    most = engine.costs.batch_values // (engine.variables + engine.columns)
+    threads = min(engine.threads, len(theta))
+    if threads > 1:
+        engine.fast  # noqa: B018  (each thread would otherwise convert the rows for itself)
+    with mapper(threads) as each:
+        batches = driver.batches(len(theta), most, threads)
+        return [end for ends in each(solve_batch, batches) for end in ends]

@@ -1,0 +1,174 @@
+"""The proximal point method for a batch of linear SVMs.
+
+A penalty on the distance of β from an anchor rounds off the kinks of the loss over some width, and
+leaves a smooth function of θ. Each stage minimises that roughly, anchors β where it has got to, and
+narrows the width. The anchors converge to the exact solution whatever the width.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsmo._util.arrays import AnyArray, Floats, Mask
+from jaxsmo.engines.linear import LinearEngine
+from jaxsmo.gram.design import Design, Moments, dot
+from jaxsmo.solvers.linear import objective
+from jaxsmo.solvers.linear.objective import Problems
+from jaxsmo.solvers.linear.piecewise import Goal, Ramps, minimise
+from jaxsmo.solvers.linear.preconditioners import Hessian, MeanAndDiagonal
+
+# The pairs below are for conjugate gradients and for Newton's method.
+# In the first stage, a row adds at most about this much curvature to the penalty's.
+_FIRST_CURVATURE = (8.0, 1e3)
+# The first width's share of the targets' spread, if the start is near the solution.
+_WARM = 0.2
+# The next stage's share of the width. It is kept while stages make fast progress as they are.
+_NARROWING, _FAST = (0.5, 0.25), 0.03
+# Below this share of the targets' spread, β would be mostly the rounding of its error.
+_NARROWEST = 1e-8
+# A stage ends when its decrement is this share of the penalty on the distance from the anchor,
+# which is expected to fall to the second share in the next.
+_SETTLED, _NEXT = 0.7, 0.1
+# Rows are worked on if they are this many times the last change of the scores from moving.
+_REACH = 1.5
+# A step of at least this length was not spoilt by the rows that were left out.
+_WHOLE = 0.7
+
+
+def _steps(
+    design: Design,
+    moments: Moments | None,
+    penalty: AnyArray,
+    ramps: Ramps,
+    slopes: AnyArray,
+    goal: Goal,
+) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Minimise by conjugate gradients, or without `moments` by Newton's method."""
+    kind: Any = (
+        partial(Hessian, design) if moments is None else partial(MeanAndDiagonal.of, moments)
+    )
+    end = minimise(design, ramps, slopes, penalty, kind, goal)
+    return end.shift, end.decrement, end.steps
+
+
+class Stages:
+    """The state of a solve. A number that each problem has is a (p, 1) column on the host.
+
+    One iteration is `descend` and then `settle`.
+    """
+
+    def __init__(
+        self, engine: LinearEngine, problems: Problems, theta: Floats, *, is_newton: bool
+    ) -> None:
+        self.engine, self._is_newton = engine, is_newton
+        self.steps = self.iterations = 0
+        self.width, self._narrowest = _first_width(problems, engine.variance, is_newton, theta)
+        self.problems = problems.placed(engine.put_variables, engine.put_weights)
+        start = engine.put_weights(theta), self.width
+        if theta.any():
+            self.point = engine.run(objective.warm_point, engine.exact, self.problems, *start)
+        else:
+            self.point = engine.run(objective.cold_point, self.problems, *start)
+        self._reach = np.full_like(self.width, np.inf)
+        self._enough = self._last_distance = np.zeros_like(self.width)
+        self._is_near: Mask | bool = False
+        self._summed: tuple[Floats, Floats] | None = None
+        self._measure_slack()
+        self._measure_slopes()
+
+    def _measure_slack(self) -> None:
+        ends = self.engine.run(objective.objective_and_slack, self.problems, self.point)
+        self.objective, self.slack = map(np.asarray, ends)
+
+    def _measure_slopes(self) -> None:
+        engine, beta = self.engine, self.point.ramps.beta
+        sums = engine.sums(beta, self._summed)
+        self._summed = beta, sums
+        self._slopes, residual = engine.run(objective.slopes_at, self.problems, self.point, sums)
+        self.residual = np.asarray(residual)
+
+    def keep(self, chosen: Mask) -> None:
+        """Drop the other problems, which are finished."""
+        self.problems, self._is_near = self.problems.take(chosen), False
+        own = ("point", "objective", "slack", "residual", "width", "_narrowest", "_slopes")
+        for name in (*own, "_summed", "_reach", "_enough", "_last_distance"):
+            setattr(self, name, jax.tree.map(lambda part: part[chosen], getattr(self, name)))
+
+    def _shrunk(self, design: Design) -> tuple[Design, Ramps]:
+        """Return the variables that are near to moving in some problem, if they are few."""
+        ramps = self.point.ramps
+        if not (self.engine.shrinks and np.isfinite(self._reach).all()):
+            return design, ramps
+        is_near = (np.abs(ramps.push - ramps.beta) < self._reach * ramps.stiffness).any(0)
+        is_near[np.abs(self.point.errors).argmin(1)] = True
+        self._is_near = is_near | self._is_near
+        near = np.flatnonzero(self._is_near)
+        if not self.engine.is_worth_copying(len(near)):
+            return design, ramps
+        return design.take(near), Ramps(*(part.take(near, 1) for part in ramps))
+
+    def descend(self, residual: Floats) -> None:
+        """Minimise on the rows near the margin, and go as far that way as all the rows allow.
+
+        A problem needs no smaller `residual` than the one given.
+        """
+        engine, problems, before = self.engine, self.problems, self.point
+        design, ramps = self._shrunk(engine.exact if self._is_newton else engine.fast)
+        moments = None if self._is_newton else engine.placed_moments
+        goal = Goal(self._enough, np.minimum(residual, self.residual / 2))
+        arguments = design, moments, problems.penalty, ramps, self._slopes, goal
+        shift, decrement, steps = engine.run(_steps, *arguments)
+        self.steps, self.iterations = self.steps + int(steps), self.iterations + 1
+        self.point, length, scores = engine.run(
+            objective.moved, engine.exact, problems, before, self._slopes, shift
+        )
+        is_whole = (np.asarray(length) > _WHOLE) | (np.asarray(decrement) == 0)
+        self._decrement = np.where(is_whole, np.asarray(decrement), np.inf)
+        if engine.shrinks:
+            change = np.sqrt(dot(scores, scores) / scores.shape[1])
+            self._reach = np.where(is_whole, _REACH * change, 2 * self._reach)
+            ramps = before.ramps
+            # The rows that cut a step short are worked on until one goes all the way.
+            self._is_near = not is_whole.all() and self._is_near | (
+                ramps.pushed(ramps.push - np.minimum(8 * length, 1) * ramps.stiffness * scores).beta
+                != ramps.beta
+            ).any(0)
+        self._measure_slack()
+
+    def settle(self, is_last: Mask) -> None:
+        """End the stages that are solved well enough, but for those that need only be finished."""
+        engine, is_new = self.engine, ~is_last & (self.width > 0)
+        distance = np.zeros_like(self.width)
+        if is_new.any():
+            found = engine.run(objective.distance, self.problems, self.point, self.width)
+            distance = is_new * np.asarray(found)
+        is_new &= self._decrement <= _SETTLED * distance
+        self._enough = _SETTLED * distance * np.where(is_new, _NEXT, 0.5)
+        if is_new.any():
+            is_slow = is_new & (distance > _FAST * self._last_distance)
+            narrower = np.maximum(_NARROWING[self._is_newton] * self.width, self._narrowest)
+            self.width = np.where(is_slow, np.minimum(narrower, self.width), self.width)
+            self._last_distance = np.where(is_new, distance, self._last_distance)
+            self._reach = np.maximum(self._reach, is_new * self.width)
+            arguments = self.problems, self.point, self.width, is_new
+            self.point = engine.run(objective.reanchored, *arguments)
+            self._measure_slack()
+        self._measure_slopes()
+
+
+def _first_width(
+    problems: Problems, variance: float, is_newton: bool, theta: Floats
+) -> tuple[Floats, Floats]:
+    """Return the first stage's width, and the least that any may have."""
+    cost, target = problems.cost, problems.target
+    total = np.maximum(cost.sum(1, keepdims=True), np.finfo(float).tiny)
+    # A classifier's errors matter within its margin, however rare one of the labels is.
+    middle = 0 if (np.abs(target) == 1).all() else dot(cost, target) / total
+    spread = np.sqrt(dot(cost * (target - middle), target - middle) / total)
+    spread = np.where(spread > 0, spread, 1)
+    usual = spread * np.where(theta.any(1, keepdims=True), _WARM, 1)
+    width = dot(cost, cost) / total * variance / _FIRST_CURVATURE[is_newton]
+    width = np.maximum(width - 0.5, 0) if problems.is_squared else np.maximum(width, usual)
+    return width, _NARROWEST * np.minimum(spread, 1)
