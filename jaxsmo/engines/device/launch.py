@@ -25,10 +25,11 @@ _VECTOR = 4
 
 
 class _Registers(Whole):
-    """The vectors of one `lane`, in registers."""
+    """The vectors of one `lane`, in registers. `shared` is memory for one vector of each dtype."""
 
-    def __init__(self, lane: Array, size: int) -> None:
-        self.lane, self._size = lane, size
+    def __init__(self, lane: Array, size: int, shared: dict[str, Any]) -> None:
+        self.lane, self._size, self._shared = lane, size, shared
+        self._copied: dict[str, Array] = {}
         self._layout = plgpu.Layout.WG_STRIDED(
             (size,), vec_size=np.gcd(_VECTOR, size // _THREADS).item()
         )
@@ -55,8 +56,11 @@ class _Registers(Whole):
             if constant is vector:
                 element: Array = reference[self.lane, index]
                 return element
-        # Only one thread holds the element, so a reduction brings it to all.
-        return jnp.where(self._index == index, vector, vector.dtype.type(0)).sum(dtype=vector.dtype)
+        # Only one thread holds the element, so the vector goes through shared memory.
+        shared = self._shared[name := vector.dtype.name]
+        if self._copied.get(name) is not vector:
+            shared[...], self._copied[name] = vector, vector
+        return jnp.asarray(shared[index])
 
     def put(self, vector: Array, index: Array, value: Array) -> Array:
         return jnp.where(self._index == index, value, vector)
@@ -83,10 +87,10 @@ def launch(
     """Solve a batch of working sets, whose size is a multiple of 128; return β and the steps."""
     (count, size), has_two = errors.shape, problem.groups.shape[1] > 1
 
-    def kernel(K: Any, *references: Any) -> None:
+    def kernel(K: Any, *references: Any, **shared: Any) -> None:
         diagonal, lower, upper, first, start, errors, numbers, max_steps, beta, steps = references
         lane = lax.axis_index("lane")
-        span = _Registers(lane, size)
+        span = _Registers(lane, size, shared)
         groups = [span.constant(first), span.load(first.at[lane]) ^ 1] if has_two else [None]
         floor, *scaled = (numbers[lane, k] for k in range(numbers.shape[1]))
         tol, unit, *margin = scaled or (None, None)
@@ -100,6 +104,7 @@ def launch(
     call = plgpu.kernel(
         kernel,
         out_type=jax.eval_shape(lambda: (problem.start, goal.max_steps)),
+        scratch_types={x.dtype.name: plgpu.SMEM((size,), x.dtype) for x in (problem.start, errors)},
         grid=(count,),
         grid_names=("lane",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
