@@ -19,7 +19,7 @@ from jaxsmo.qp.solution import AIM, Solution, conclude_from_fresh_errors, unstac
 from jaxsmo.solvers.ill_conditioned.progress import BLOCK_STEPS
 from jaxsmo.solvers.settings import Settings
 
-# A thread takes about this many calls at a time: enough to spread the cost of handing them over,
+# A thread takes up to this many calls at a time: enough to spread the cost of handing them over,
 # and few enough to stop promptly.
 _CALLS_PER_JOB = 4
 
@@ -39,8 +39,9 @@ def solve(
     scale, tol = source.rounding_scale, settings.tol
     is_long = sum(length**2 for length in lengths.values()) > HOST_DRIVERS.threaded_values
     threads = free_cores(source.workers) if is_long else 1
-    count = min(max(threads, len(calls) // _CALLS_PER_JOB), len(calls))
-    jobs = [calls[first::count] for first in range(count)]
+    # With few calls, each is a job of its own, or one thread would idle at the end.
+    step = _CALLS_PER_JOB if len(calls) > threads * _CALLS_PER_JOB**2 else 1
+    jobs = [calls[first : first + step] for first in range(0, len(calls), step)]
 
     def solve_calls(job: list[blocks.Call]) -> dict[int, Solution]:
         ends: dict[int, Solution] = {}
