@@ -29,6 +29,8 @@ from jaxsmo.runtime.backend import Backend
 from jaxsmo.runtime.xla import as_one_kernel
 
 _DISPATCH = threading.Lock()
+# Many scored rows are padded to a multiple of this. Each length is a program of its own.
+_SCORED_GRAIN = 192
 
 
 class Element(NamedTuple):
@@ -37,6 +39,7 @@ class Element(NamedTuple):
     kernel: Any  # `None` for the source's own
     problem: DualProblem
     scored: AnyArray
+    scaling: AnyArray = None  # (2, d) see `scaled`; its kernel must know its `magnitude`
 
 
 class _Shared(NamedTuple):
@@ -49,8 +52,13 @@ class _Shared(NamedTuple):
     limit: AnyArray  # of the steps
 
 
-def accepts(source: Source, problems: list[DualProblem], scored: list[Indices]) -> bool:
-    """Whether the program can read these rows, and the problems are many and small enough."""
+def scaled(rows: AnyArray, scaling: AnyArray) -> AnyArray:
+    """Subtract the first row of a (2, d) `scaling` from the rows, and multiply by its second."""
+    return rows if scaling is None else (rows - scaling[0]) * scaling[1]
+
+
+def accepts(source: Source, problems: list[DualProblem], scored: list[Indices], most: int) -> bool:
+    """Whether the program can read these rows, and many problems of up to `most` variables."""
     return (
         source.is_tiled
         and not is_sparse(source.X)
@@ -59,8 +67,8 @@ def accepts(source: Source, problems: list[DualProblem], scored: list[Indices]) 
         and source.backend.has_float64
         and not source.backend.is_split
         and len(problems) >= HOST_DRIVERS.tiny_batch
-        and max(len(problem.sample) for problem in problems) <= HOST_DRIVERS.tiny_variables
-        and max(map(len, scored)) <= 2 * HOST_DRIVERS.tiny_variables
+        and max(len(problem.sample) for problem in problems) <= most
+        and max(map(len, scored)) <= 2 * most
     )
 
 
@@ -89,11 +97,17 @@ def _solve_all(shared: _Shared, elements: Element, *, inner: Inner) -> tuple[Sol
     @each
     def values(element: Element, others: Array) -> AnyArray:
         kernel = outer if element.kernel is None else in_place_of(outer, element.kernel)
-        return kernel(rows[others], rows[element.problem.sample])
+        return kernel(*(scaled(rows[s], element.scaling) for s in (others, element.problem.sample)))
+
+    @each
+    def magnitudes(element: Element) -> AnyArray:
+        if element.scaling is None:
+            return scale[element.problem.sample]
+        own = scaled(rows[element.problem.sample], element.scaling)
+        return element.kernel.magnitude((own * own).sum(1))
 
     def together(some: Element) -> tuple[Solution, Array]:
-        sample = some.problem.sample
-        arguments = values(some, sample), some.problem, scale[sample], tol, limit
+        arguments = values(some, some.problem.sample), some.problem, magnitudes(some), tol, limit
         ends = (as_one_kernel(run) if is_in_turn else run)(*arguments)
         return ends, (values(some, some.scored) * ends.beta[:, None]).sum(2)
 
@@ -122,13 +136,15 @@ def solve(
 ) -> Iterator[list[tuple[Solution, Floats]]]:
     """Yield, call by call, each element's solution and its Kβ at the scored rows.
 
-    The elements' kernels differ from the source's only in their numbers, and round no worse.
+    Without scalings, the elements' kernels differ from the source's only in their numbers, and
+    round no worse. With them, the source gives only the rows.
     """
     backend, shared, count = source.backend, _shared(source, tol, limit), HOST_DRIVERS.tiny_batch
     inner = target_for(backend.platform, backend.device.device_kind).inner
-    held = bucket(max(len(element.scored) for element in elements), 48)
+    longest = max(len(element.scored) for element in elements)
+    held = min(bucket(longest, 48), rounded_up(max(longest, 1), _SCORED_GRAIN))
     for first in range(0, len(elements), count):
-        kernels, problems, scored = zip(*elements[first : first + count], strict=True)
+        kernels, problems, scored, scalings = zip(*elements[first : first + count], strict=True)
         kernels += kernels[:1] * (count - len(problems))
         batch = Element(
             jax.tree.map(lambda *leaves: np.array(leaves, float), *kernels),
@@ -137,6 +153,9 @@ def solve(
         )
         for padded, own in zip(batch.scored, scored, strict=False):
             padded[: len(own)] = own
+        if scalings[0] is not None:
+            batch = batch._replace(scaling=np.zeros((count, 2, source.padded_width)))
+            batch.scaling[: len(scalings), :, : source.X.shape[1]] = scalings
         # Without the lock, threads that need the same program would each compile it. The call
         # does not wait for its result, so they still solve side by side.
         with _DISPATCH:

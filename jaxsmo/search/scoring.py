@@ -26,6 +26,7 @@ from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators.predictor import Scored
 from jaxsmo.gram.remote import on_host
 from jaxsmo.search.folds import take_params
+from jaxsmo.search.metrics import by_formula
 from jaxsmo.search.trials import Part, Trial
 
 # What `make_scorer` returns. Such a scorer only asks its estimator for predictions.
@@ -137,12 +138,16 @@ class Scoring:
         return None
 
     def _score(self, name: str, model: Any, part: Part, params: dict[str, Any]) -> dict[str, Any]:
+        given, is_scored = self._given[name], isinstance(part.X, Scored)
         try:
+            is_plain = is_scored and not (params or callable(given) or part.y is None)
+            if is_plain and (found := by_formula(given, model, part.X, part.y)) is not None:
+                return {name: found}
             key = None if params else self._statistic(name, model, part)
             if key in self._known:
                 return {name: self._known[key]}
             data = (part.X,) if part.y is None else (part.X, part.y)
-            with config_context(skip_parameter_validation=isinstance(part.X, Scored) or None):
+            with config_context(skip_parameter_validation=is_scored or None):
                 score = self.scorers[name](model, *data, **params)
         except Exception:
             if self.error_score == "raise":

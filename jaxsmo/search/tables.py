@@ -90,6 +90,14 @@ class Table:
         """Return the table's rows to train on, and those to score: test rows, then training."""
         return fold.train, np.concatenate([fold.test, fold.train]) if scores_train else fold.test
 
+    def scaling(self, rows: Indices) -> Floats | None:
+        """Return the (2, d) shifts and factors that a fit on `rows` has yet to apply, if any."""
+        return None
+
+    def scaled(self, scaling: Floats) -> "Table":
+        """Return the table that a fit with one of this table's scalings sees."""
+        raise NotImplementedError
+
     def kernel(self, model: BaseSVM, rows: Indices, weight: Floats) -> AnyKernel:
         """Return the kernel of a fit on `rows`. No other row has a say in `gamma="scale"`."""
         return inputs.make_kernel(model, self.X, np.bincount(rows, weight, len(self.weight)))

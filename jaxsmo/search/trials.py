@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +29,8 @@ from jaxsmo.search.candidates import Candidate, grouped
 from jaxsmo.search.failures import is_a_fits_own, is_out_of_memory
 from jaxsmo.search.folds import Fold, take, take_params, take_rows
 from jaxsmo.search.linear import fit_paths
-from jaxsmo.search.tables import Table, TransformedTable
+from jaxsmo.search.steps import FoldTables
+from jaxsmo.search.tables import Table
 
 # So many folds are posed at a time: they fill the device's calls, and posing overlaps solving.
 _FOLDS = 256
@@ -132,21 +133,18 @@ class Trials:
     def _plan(self, folds: Iterable[Fold]) -> Iterator[Batch | _Singles | _Paths]:
         groups = grouped(self.candidates, lambda c: c.table_key if c.is_batched else None)
         numbered = enumerate(folds)
-        tables: dict[int, Table] = {}
+        tables = [FoldTables(group[0], self.X, self.params) for group in groups]
         while some := list(itertools.islice(numbered, _FOLDS)):
-            for place, group in enumerate(groups):
+            for group, own in zip(groups, tables, strict=True):
                 if not group[0].is_batched:
                     yield _singles(group, some)
                     continue
-                model = group[0].model
-                is_pipeline = group[0].estimator is not model
-                for sharers in [[one] for one in some] if is_pipeline else [some]:
+                needs = [self._needs_model(candidate) for candidate in group]
+                for sharers in own.sharers(some, [] if any(needs) else group):
+                    fold = sharers[0][1]
+                    scored = fold.test[:0] if all(needs) else np.concatenate(self._scored(fold))
                     try:
-                        if is_pipeline:
-                            table = self._transformed(group, sharers[0][1])
-                        else:
-                            table = tables.get(place) or Table(model, self.X, **self.params)
-                            tables[place] = table
+                        table = own.table(fold, scored)
                     except Exception as error:
                         yield _singles(group, sharers, error)
                         continue
@@ -161,19 +159,13 @@ class Trials:
     def _scored(self, fold: Fold) -> tuple[Indices, ...]:
         return (fold.test, fold.train) if self.scores_train else (fold.test,)
 
-    def _transformed(self, group: list[Candidate], fold: Fold) -> Table:
-        """Return one fold's rows for the models that end a group's pipelines."""
-        scored = np.concatenate(self._scored(fold))
-        scored = scored[:0] if all(map(self._needs_model, group)) else scored
-        return TransformedTable(group[0].estimator, self.X, fold, self.params, scored)
-
     def _batches(
         self, table: Table, group: list[Candidate], folds: list[tuple[int, Fold]]
     ) -> Iterator[Batch | _Singles]:
         """Pose the fits, and cut them so that the batches in progress fit the budget together."""
         by_kernel = grouped(group, lambda candidate: candidate.kernel_key)
         for alike in by_kernel:
-            poser, backend = Poser(table, self.scores_train), None
+            poser, backend = Poser(table, self.scores_train, len(folds)), None
             budget = HOST.cache_bytes(alike[0].model.cache_size) / _BATCHES_PER_THREAD
             room = budget / (_BYTES_PER_ROW * len(table.weight))
             fits: list[PosedFit] = []
@@ -271,8 +263,14 @@ def _singles(
 
 def _batched(
     table: Table, fits: list[PosedFit], kernel_count: int, backend: Backend
-) -> list[Batch] | list[_Singles]:
+) -> Iterator[Batch | _Singles]:
     try:
-        return batches(table, fits, kernel_count, backend)
+        found = batches(table, fits, kernel_count, backend)
     except Exception as error:
-        return [_Singles([(fit.candidate, fit.number, fit.fold) for fit in fits], error)]
+        yield _Singles([(fit.candidate, fit.number, fit.fold) for fit in fits], error)
+        return
+    yield from found
+    for group in [] if found else grouped(fits, lambda fit: id(fit.scaling)):
+        assert group[0].scaling is not None
+        scaled = [replace(fit, scaling=None) for fit in group]
+        yield from _batched(table.scaled(group[0].scaling), scaled, 1, backend)

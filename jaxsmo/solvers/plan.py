@@ -19,7 +19,7 @@ from jaxsmo.engines.device.supply import can_supply
 from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.engines.several_hosts import HostsMatrix
 from jaxsmo.engines.source import Source
-from jaxsmo.engines.tuning import CPU
+from jaxsmo.engines.tuning import CPU, HOST_DRIVERS
 from jaxsmo.gram.design import Design
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.sparse import Densified
@@ -41,6 +41,8 @@ _VARIABLES_PER_COLUMN, _NARROW_COLUMNS = 16, 256
 # Stored values times outputs, below which a linear model is fitted on the host within a second.
 # A non-zero of a sparse row counts as so many.
 _LINEAR_WORTH_ACCELERATOR, _VALUES_PER_NONZERO = 3e8, 10
+# With fewer folds, a scaler's own cost per call is a small share of a search.
+_FEWEST_SCALED_FOLDS = 16
 
 
 # Where to solve.
@@ -212,8 +214,20 @@ class Sharing(enum.Enum):
     """The ways to solve a batch of a search's fits, each with its reason."""
 
     TINY = "many to a call, because they are tiny and there are hundreds of them"
+    LED = "many to a call, each on the support vectors of a fold that has nearly the same rows"
     TOGETHER = "all at once, because they share a cache or a device, or must start from zero"
     WARM = "along paths of rising C, each point starting from the solution before it"
+
+
+def repays_scaler_formula(X: Any, kernel: Any, folds: int) -> bool:
+    """Whether a pipeline's folds should share the unscaled rows, and so the calls that solve them.
+
+    Such a call estimates its own rounding, which it can for these kernels. Wide rows gain more
+    from a table for each fold, whose dot products serve every gamma.
+    """
+    shape: tuple[int, ...] = getattr(X, "shape", ())
+    is_narrow = len(shape) == 2 and shape[1] <= HOST_DRIVERS.tiny_columns and not is_sparse(X)
+    return is_narrow and folds >= _FEWEST_SCALED_FOLDS and kernel in ("rbf", "linear", "poly")
 
 
 def plan_search(
@@ -223,13 +237,20 @@ def plan_search(
     settings: Settings,
     *,
     may_warm_start: bool,
+    are_neighbours: bool = False,
 ) -> Sharing:
     """Return how to solve a search's problems, whose decision values at `scored` rows are wanted.
 
-    Unless they are `TINY`, each call that solves some of them gets its own `plan_fit`.
+    They `are_neighbours` if their folds have the same labels and leave out few rows. Unless many
+    share a call, each call that solves some of them gets its own `plan_fit`.
     """
-    if tiny.accepts(source, problems, scored):
+    if tiny.accepts(source, problems, scored, HOST_DRIVERS.tiny_variables):
         return Sharing.TINY
-    if not may_warm_start or source.is_expensive or uses_device_engine(source, settings):
+    if not may_warm_start or uses_device_engine(source, settings):
+        return Sharing.TOGETHER
+    may_follow = are_neighbours and source.backend.is_cpu
+    if may_follow and tiny.accepts(source, problems, scored, HOST_DRIVERS.led_variables):
+        return Sharing.LED
+    if source.is_expensive:
         return Sharing.TOGETHER
     return Sharing.WARM

@@ -44,6 +44,12 @@ class Point:
     values: list[Floats] = field(default_factory=list)  # (h,) each problem's Kβ at those rows
 
 
+def violations_at_zero(problem: DualProblem, end: Solution, errors: Floats) -> Floats:
+    """Return how far each variable at zero violates the KKT conditions, negative if not."""
+    excess = errors - end.offsets @ problem.groups
+    return np.asarray(np.where(problem.upper > 0, excess, -excess))
+
+
 @dataclass
 class _Attempts:
     """One problem on its way to a solution. The variables outside `subset` stay at zero."""
@@ -71,10 +77,8 @@ class _Attempts:
         return _Attempts(started_near(problem, ratio * end.beta), end, last.sample, self.errors)
 
     def violations(self) -> Floats:
-        """Return how far each variable at zero violates the KKT conditions, negative if not."""
         assert self.solution is not None and self.errors is not None
-        excess = self.errors - (self.solution.offsets[:, None] * self.problem.groups).sum(0)
-        return np.asarray(np.where(self.problem.upper > 0, excess, -excess))
+        return violations_at_zero(self.problem, self.solution, self.errors)
 
     def choose_subset(self, largest: int) -> DualProblem:
         """Return the problem on its likeliest support vectors, if `largest` variables hold them."""
