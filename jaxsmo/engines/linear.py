@@ -5,7 +5,7 @@ over in less time than compiling would take.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from jaxsmo._util.arrays import Floats, is_sparse, row_squares
 from jaxsmo._util.threads import core_count, free_cores
 from jaxsmo.engines.tuning import CPU_LINEAR
-from jaxsmo.gram.design import Design, Moments
+from jaxsmo.gram.design import Design, Moments, column_sums
 
 T = TypeVar("T")
 
@@ -47,20 +47,19 @@ class LinearEngine:
 
     @cached_property
     def moments(self) -> Moments:
-        return Moments.of(self.exact)
+        return Moments.of(self.exact, self.squares, partial(column_sums, self.exact.X))
 
     @cached_property
     def variance(self) -> float:
-        """The sum of the columns' variances, roughly."""
-        X = self.exact.X
-        if self.is_sparse or not self.is_host or len(X) <= _SAMPLED_ROWS:
+        """The sum of the columns' variances, roughly and without a pass over dense rows."""
+        if self.is_sparse:
             return float(self.moments.variance.sum())
-        return float(X[:: len(X) // _SAMPLED_ROWS].var(0).sum())
+        return float(self.exact.X[:: max(len(self.exact.X) // _SAMPLED_ROWS, 1)].var(0).sum())
 
     @cached_property
-    def norms(self) -> Floats:
-        """The (n,) lengths of the rows."""
-        return np.sqrt(row_squares(self.exact.X))
+    def squares(self) -> Floats:
+        """The (n,) squared lengths of the rows."""
+        return row_squares(self.exact.X)
 
     @cached_property
     def placed_moments(self) -> Moments:
@@ -68,7 +67,7 @@ class LinearEngine:
 
     @property
     def dtype(self) -> type[np.floating]:
-        is_moderate = 1 / _FLOAT32_RANGE < self.moments.size.max() < _FLOAT32_RANGE
+        is_moderate = 1 / _FLOAT32_RANGE < np.sqrt(self.squares.max()) < _FLOAT32_RANGE
         return np.float32 if is_moderate else np.float64
 
     @cached_property

@@ -1,5 +1,6 @@
 """The design matrix of a linear model, which the linear solver reads only through products."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, na
 
 # Values of a dense matrix that are converted at a time, so that they stay in the cache.
 _CHUNK_VALUES = 1 << 16
+# A row is long if its square is more than this many times the median.
+_LONG_ROW = 4.0
 
 
 def in_dtype(X: Matrix, dtype: Any) -> Matrix:
@@ -98,34 +101,31 @@ class Design(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Of the (d + g,) columns of A."""
+    """The sizes of A's (d + g,) columns, in which an unusually long row counts less."""
 
     mean: AnyArray
     variance: AnyArray
-
-    @staticmethod
-    def column_sums(X: Any) -> tuple[AnyArray, AnyArray]:
-        """Return the (d,) sums of the values, and of their squares."""
-        if not is_sparse(X):
-            return X.sum(0), namespace(X).einsum("nd,nd->d", X, X)
-        squared, ones = type(X)((X.data**2, X.indices, X.indptr), X.shape), np.ones(X.shape[0])
-        return X.T @ ones, squared.T @ ones
+    excess: AnyArray  # (m,) how many times too large the square of each variable's row is, or 1
 
     @classmethod
-    def from_sums(cls, sums: Floats, squares: Floats, count: int, groups: Floats) -> "Moments":
-        mean, shares = sums / count, groups.mean(1)
-        variance = np.maximum(squares / count - mean**2, 0)
-        return cls(np.r_[mean, shares], np.r_[variance, shares * (1 - shares)])
-
-    @classmethod
-    def of(cls, design: Design) -> "Moments":
-        X, _, groups, centre = design
-        moments = cls.from_sums(*cls.column_sums(X), *(X.shape[0], groups))
-        if centre is not None:
-            moments.mean[: len(centre)] -= centre
-        return moments
+    def of(cls, design: Design, squares: Floats, sums: Callable[[Floats], Any]) -> "Moments":
+        """Measure rows with these (n,) `squares`, given a function like `column_sums` for them."""
+        usual = np.median(squares[squares > 0]) if squares.any() else 1
+        excess = np.maximum(squares / (_LONG_ROW * usual), 1)
+        mean, square = sums(1 / (excess * (1 / excess).sum()))
+        variance, shares = np.maximum(square - mean**2, 0), design.groups.mean(1)
+        mean = mean if design.centre is None else mean - design.centre
+        excess = np.resize(excess, design.groups.shape[1])
+        return cls(np.r_[mean, shares], np.r_[variance, shares * (1 - shares)], excess)
 
     @property
     def size(self) -> AnyArray:
         """The root of each column's mean square."""
         return (self.mean**2 + self.variance) ** 0.5
+
+
+def column_sums(X: Any, weights: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Return the (d,) weighted sums of the rows, and of their squares."""
+    if not is_sparse(X):
+        return weights @ X, namespace(X).einsum("n,nd,nd->d", weights, X, X)
+    return X.T @ weights, type(X)((X.data**2, X.indices, X.indptr), X.shape).T @ weights

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsmo._util.arrays import Floats, Matrix, capacity, is_sparse
+from jaxsmo._util.arrays import Floats, Matrix, capacity, is_sparse, padded
 from jaxsmo.engines.device.resident import upload
 from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.engines.tuning import ACCELERATOR_LINEAR
-from jaxsmo.gram.design import Design, Moments
-from jaxsmo.gram.remote import DeviceMatrix
+from jaxsmo.gram.design import Design, Moments, column_sums
+from jaxsmo.gram.remote import DeviceMatrix, row_moments
 from jaxsmo.gram.segments import Segments, Spread
 from jaxsmo.runtime.backend import Backend
 
@@ -74,16 +74,25 @@ class DeviceLinearEngine(LinearEngine):
         return Design(X, _Transposed(X), groups)
 
     @cached_property
+    def squares(self) -> Floats:
+        if self.is_sparse:
+            return self.on_host().squares
+        return np.asarray(self.run(row_moments, self.exact.X, 0.0)[1])[: self._X.shape[0]]
+
+    @cached_property
     def moments(self) -> Moments:
+        def sums(weights: Floats) -> list[Floats]:
+            found = self.run(column_sums, self.exact.X, padded(weights, self._shape[0]))
+            return [np.asarray(part)[: self._X.shape[1]] for part in found]
+
         if self.is_sparse:
             return self.on_host().moments
-        sums = jax.device_get(self.run(Moments.column_sums, self.exact.X))
-        width = self._X.shape[1]
-        return Moments.from_sums(sums[0][:width], sums[1][:width], self._X.shape[0], self._groups)
+        return Moments.of(Design(None, None, self._groups), self.squares, sums)
 
     @cached_property
     def placed_moments(self) -> Moments:
-        return Moments(*map(self.put_weights, self.moments))
+        mean, variance, excess = self.moments
+        return Moments(*map(self.put_weights, (mean, variance)), self.put_variables(excess[None]))
 
     @property
     def threads(self) -> int:
@@ -100,8 +109,8 @@ class DeviceLinearEngine(LinearEngine):
     def put_variables(self, array: Floats) -> Any:
         count = self._X.shape[0]
         copies = array.reshape(len(array), array.shape[1] // count, count)
-        padded = np.pad(copies, [(0, 0), (0, 0), (0, self._shape[0] - count)])
-        return self._backend.put(padded.reshape(len(array), copies.shape[1] * self._shape[0]))
+        longer = np.pad(copies, [(0, 0), (0, 0), (0, self._shape[0] - count)])
+        return self._backend.put(longer.reshape(len(array), copies.shape[1] * self._shape[0]))
 
     def put_weights(self, array: Floats) -> Any:
         width = self._X.shape[1]

@@ -86,7 +86,7 @@ def _iterate(
         if stages.engine.is_host and not is_open.all():
             stages.keep(is_open)
             numbers, is_last, is_open = numbers[is_open], is_last[is_open], is_open[is_open]
-        is_last |= stages.width == 0
+        is_last |= stages.is_smooth
         residual = np.where(is_last, judge.residual(stages, numbers), 0)
         stages.descend(np.where(is_open[:, None], residual, np.inf))
         is_last = judge.is_last(stages, numbers) | ~is_open[:, None]

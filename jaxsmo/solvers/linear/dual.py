@@ -69,7 +69,9 @@ class _ByKKTGap:
         errors = problem.target - design.times(theta)[0]
         # The centre counts, since it is subtracted after the products.
         offset = 0 if design.centre is None else np.linalg.norm(design.centre)
-        rounding = gap_rounding(problem, np.resize(self._engine.norms + offset, len(beta)), beta)
+        rounding = gap_rounding(
+            problem, np.resize(self._engine.squares**0.5 + offset, len(beta)), beta
+        )
         limit = Status.MAX_TIME if self._overtime else Status.RUNNING
         tol = self._settings.tol
         return conclude(

@@ -54,40 +54,56 @@ class Point(NamedTuple):
     ramps: Ramps
 
 
+class Widths(NamedTuple):
+    """The change of its error over which a variable moves by its cost. A squared loss has ½ itself.
+
+    A long row's is wider, or it would be too stiff for conjugate gradients.
+    """
+
+    usual: AnyArray  # (p, 1)
+    excess: AnyArray  # (m,) or 1: see `Moments`
+
+    def of(self, problems: Problems) -> AnyArray:
+        """Return the part of each width that the anchor must supply."""
+        widths = self.usual * self.excess
+        return namespace(widths).maximum(widths - problems.is_squared / 2, 0)
+
+
 def anchored(
-    problems: Problems, theta: AnyArray, errors: AnyArray, beta: AnyArray, width: AnyArray
+    problems: Problems, theta: AnyArray, errors: AnyArray, beta: AnyArray, widths: Widths
 ) -> Point:
-    """Anchor the variables at `beta`. Each moves by its cost as its error changes by `width`."""
-    total = width + problems.is_squared / 2
+    """Anchor the variables at `beta`."""
+    own = widths.of(problems)
+    total = namespace(own).maximum(own + problems.is_squared / 2, _TINY)
     stiffness = problems.cost / total
-    push = stiffness * errors + (width / total) * beta
+    push = stiffness * errors + (own / total) * beta
     ramps = Ramps(beta, push, stiffness, problems.lower, problems.upper).pushed(push)
     return Point(theta, errors, beta, ramps)
 
 
-def cold_point(problems: Problems, theta: AnyArray, width: AnyArray) -> Point:
+def cold_point(problems: Problems, theta: AnyArray, widths: Widths) -> Point:
     """Start from a θ of zero."""
-    return anchored(problems, theta, problems.target, 0 * problems.target, width)
+    return anchored(problems, theta, problems.target, 0 * problems.target, widths)
 
 
-def warm_point(design: Design, problems: Problems, theta: AnyArray, width: AnyArray) -> Point:
+def warm_point(design: Design, problems: Problems, theta: AnyArray, widths: Widths) -> Point:
     """Start from θ, with the β that its errors call for, scaled so that they add up to about θ."""
     xp, errors = namespace(theta), problems.target - design.times(theta)
     if problems.is_squared:
         beta = (2 * problems.cost * errors).clip(problems.lower, problems.upper)
     else:  # a variable whose error is zero is taken to be in the middle of its box
         middle = (problems.lower + problems.upper) / 2
-        beta = anchored(problems, theta, errors, middle, width).ramps.beta
+        beta = anchored(problems, theta, errors, middle, widths).ramps.beta
     has = dot(beta, problems.target - errors)
     needs = dot(theta, problems.penalty * theta + problems.sums)
     share = xp.where((has > needs) & (needs >= 0), needs / has, 1)
-    return anchored(problems, theta, errors, share * beta, width)
+    return anchored(problems, theta, errors, share * beta, widths)
 
 
-def reanchored(problems: Problems, point: Point, width: AnyArray, is_new: AnyArray) -> Point:
+def reanchored(problems: Problems, point: Point, widths: Widths, is_new: AnyArray) -> Point:
     """Begin a new stage for some problems."""
-    anchor = namespace(width).where(is_new, point.ramps.beta, point.anchor)
-    return anchored(problems, point.theta, point.errors, anchor, width)
+    anchor = namespace(is_new).where(is_new, point.ramps.beta, point.anchor)
+    return anchored(problems, point.theta, point.errors, anchor, widths)
 
 
 def moved(
@@ -105,13 +121,14 @@ def moved(
     return Point(theta, errors, point.anchor, ramps), length, scores
 
 
-def _squares_per_cost(problems: Problems, beta: AnyArray) -> AnyArray:
-    return dot(beta, beta / namespace(beta).maximum(problems.cost, _TINY))
+def _per_cost(problems: Problems, beta: AnyArray) -> AnyArray:
+    return beta / namespace(beta).maximum(problems.cost, _TINY)
 
 
-def distance(problems: Problems, point: Point, width: AnyArray) -> AnyArray:
+def distance(problems: Problems, point: Point, widths: Widths) -> AnyArray:
     """Return the penalty on the distance of β from its anchor."""
-    return width * _squares_per_cost(problems, point.ramps.beta - point.anchor) / 2
+    moves = point.ramps.beta - point.anchor
+    return dot(widths.of(problems) * moves, _per_cost(problems, moves)) / 2
 
 
 def slopes_at(problems: Problems, point: Point, sums: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -130,7 +147,7 @@ def objective_and_slack(problems: Problems, point: Point) -> tuple[AnyArray, Any
     dual = dot(ramps.beta, errors)
     if problems.is_squared:
         loss = dot(ramps.pushed(problems.cost * errors).beta, errors)
-        dual -= _squares_per_cost(problems, ramps.beta) / 4
+        dual -= dot(ramps.beta, _per_cost(problems, ramps.beta)) / 4
     else:
         loss = xp.maximum(problems.upper * errors, problems.lower * errors).sum(1, keepdims=True)
     return dot(theta, problems.penalty * theta / 2 + problems.sums) + loss, loss - dual

@@ -32,7 +32,7 @@ class MeanAndDiagonal(NamedTuple):
     @classmethod
     def of(cls, moments: Moments, penalty: AnyArray, ramps: Ramps) -> "MeanAndDiagonal":
         total = (ramps.stiffness * ramps.is_free).sum(1, keepdims=True)
-        mean, variance = (part.astype(total.dtype) for part in moments)
+        mean, variance = (part.astype(total.dtype) for part in moments[:2])
         inverse = 1 / (penalty + (penalty == 0) + _VARIANCE_SHARE * total * variance)
         scaled, weight = mean * inverse, _MEAN_SHARE * total
         return cls(inverse, mean, scaled * (weight / (1 + weight * dot(scaled, mean))))

@@ -35,10 +35,13 @@ class Weights(NamedTuple):
 
 def _rounding(problems: Problems, point: Point, moments: Moments) -> AnyArray:
     """Estimate the float64 error of a duality gap: that of the errors, and that of the slopes."""
-    beta, size, epsilon = point.ramps.beta, moments.size, _SAFETY * np.finfo(float).eps
-    mass = abs(beta)
-    of_errors = mass.sum(1, keepdims=True) * dot(abs(point.theta), size)
-    of_errors += dot(mass, abs(problems.target))
+    beta, size, epsilon = (
+        point.ramps.beta * moments.excess**0.5,
+        moments.size,
+        _SAFETY * np.finfo(float).eps,
+    )
+    of_errors = abs(beta).sum(1, keepdims=True) * dot(abs(point.theta), size)
+    of_errors += dot(abs(point.ramps.beta), abs(problems.target))
     return epsilon * of_errors + epsilon**2 * dot(beta, beta) * dot(size, size) / 2
 
 

@@ -15,7 +15,7 @@ from jaxsmo._util.arrays import AnyArray, Floats, Mask
 from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.gram.design import Design, Moments, dot
 from jaxsmo.solvers.linear import objective
-from jaxsmo.solvers.linear.objective import Problems
+from jaxsmo.solvers.linear.objective import Problems, Widths
 from jaxsmo.solvers.linear.piecewise import Goal, Ramps, minimise
 from jaxsmo.solvers.linear.preconditioners import Hessian, MeanAndDiagonal
 
@@ -33,6 +33,8 @@ _NARROWEST = 1e-8
 _SETTLED, _NEXT = 0.7, 0.1
 # Rows are worked on if they are this many times the last change of the scores from moving.
 _REACH = 1.5
+# A problem that needs more iterations than this is too ill-conditioned to gain from float32.
+_FLOAT32_ITERATIONS = 20
 # A step of at least this length was not spoilt by the rows that were left out.
 _WHOLE = 0.7
 
@@ -62,21 +64,33 @@ class Stages:
     def __init__(
         self, engine: LinearEngine, problems: Problems, theta: Floats, *, is_newton: bool
     ) -> None:
-        self.engine, self._is_newton = engine, is_newton
+        self.engine, self._is_newton, self._needs_float64 = engine, is_newton, is_newton
         self.steps = self.iterations = 0
-        self.width, self._narrowest = _first_width(problems, engine.variance, is_newton, theta)
+        variance = engine.variance if is_newton else engine.moments.variance.sum()
+        self._width, self._narrowest = _first_width(problems, variance, is_newton, theta)
+        self._most_excess = 1.0 if is_newton else engine.moments.excess.max()
+        self._excess = engine.placed_moments.excess if self._most_excess > 1 else 1.0
         self.problems = problems.placed(engine.put_variables, engine.put_weights)
-        start = engine.put_weights(theta), self.width
+        start = engine.put_weights(theta), self._widths
         if theta.any():
             self.point = engine.run(objective.warm_point, engine.exact, self.problems, *start)
         else:
             self.point = engine.run(objective.cold_point, self.problems, *start)
-        self._reach = np.full_like(self.width, np.inf)
-        self._enough = self._last_distance = np.zeros_like(self.width)
+        self._reach = np.full_like(self._width, np.inf)
+        self._enough = self._last_distance = np.zeros_like(self._width)
         self._is_near: Mask | bool = False
         self._summed: tuple[Floats, Floats] | None = None
         self._measure_slack()
         self._measure_slopes()
+
+    @property
+    def _widths(self) -> Widths:
+        return Widths(self._width, self._excess)
+
+    @property
+    def is_smooth(self) -> Mask:
+        """The problems whose squared loss is wide enough by itself, so that they need no anchor."""
+        return np.asarray(self._width * self._most_excess <= self.problems.is_squared / 2)
 
     def _measure_slack(self) -> None:
         ends = self.engine.run(objective.objective_and_slack, self.problems, self.point)
@@ -92,7 +106,7 @@ class Stages:
     def keep(self, chosen: Mask) -> None:
         """Drop the other problems, which are finished."""
         self.problems, self._is_near = self.problems.take(chosen), False
-        own = ("point", "objective", "slack", "residual", "width", "_narrowest", "_slopes")
+        own = ("point", "objective", "slack", "residual", "_width", "_narrowest", "_slopes")
         for name in (*own, "_summed", "_reach", "_enough", "_last_distance"):
             setattr(self, name, jax.tree.map(lambda part: part[chosen], getattr(self, name)))
 
@@ -115,7 +129,7 @@ class Stages:
         A problem needs no smaller `residual` than the one given.
         """
         engine, problems, before = self.engine, self.problems, self.point
-        design, ramps = self._shrunk(engine.exact if self._is_newton else engine.fast)
+        design, ramps = self._shrunk(engine.exact if self._needs_float64 else engine.fast)
         moments = None if self._is_newton else engine.placed_moments
         goal = Goal(self._enough, np.minimum(residual, self.residual / 2))
         arguments = design, moments, problems.penalty, ramps, self._slopes, goal
@@ -124,6 +138,11 @@ class Stages:
         self.point, length, scores = engine.run(
             objective.moved, engine.exact, problems, before, self._slopes, shift
         )
+        # Float32 can lose the way downhill altogether, as on columns that are far from zero.
+        is_lost = ~((np.asarray(decrement) >= 0) & (np.asarray(length) > 0)) & (
+            goal.residual < self.residual
+        )
+        self._needs_float64 |= bool(is_lost.any()) or self.iterations >= _FLOAT32_ITERATIONS
         is_whole = (np.asarray(length) > _WHOLE) | (np.asarray(decrement) == 0)
         self._decrement = np.where(is_whole, np.asarray(decrement), np.inf)
         if engine.shrinks:
@@ -139,20 +158,20 @@ class Stages:
 
     def settle(self, is_last: Mask) -> None:
         """End the stages that are solved well enough, but for those that need only be finished."""
-        engine, is_new = self.engine, ~is_last & (self.width > 0)
-        distance = np.zeros_like(self.width)
+        engine, is_new = self.engine, ~(is_last | self.is_smooth)
+        distance = np.zeros_like(self._width)
         if is_new.any():
-            found = engine.run(objective.distance, self.problems, self.point, self.width)
+            found = engine.run(objective.distance, self.problems, self.point, self._widths)
             distance = is_new * np.asarray(found)
         is_new &= self._decrement <= _SETTLED * distance
         self._enough = _SETTLED * distance * np.where(is_new, _NEXT, 0.5)
         if is_new.any():
             is_slow = is_new & (distance > _FAST * self._last_distance)
-            narrower = np.maximum(_NARROWING[self._is_newton] * self.width, self._narrowest)
-            self.width = np.where(is_slow, np.minimum(narrower, self.width), self.width)
+            narrower = np.maximum(_NARROWING[self._is_newton] * self._width, self._narrowest)
+            self._width = np.where(is_slow, np.minimum(narrower, self._width), self._width)
             self._last_distance = np.where(is_new, distance, self._last_distance)
-            self._reach = np.maximum(self._reach, is_new * self.width)
-            arguments = self.problems, self.point, self.width, is_new
+            self._reach = np.maximum(self._reach, is_new * self._width)
+            arguments = self.problems, self.point, self._widths, is_new
             self.point = engine.run(objective.reanchored, *arguments)
             self._measure_slack()
         self._measure_slopes()
@@ -170,5 +189,5 @@ def _first_width(
     spread = np.where(spread > 0, spread, 1)
     usual = spread * np.where(theta.any(1, keepdims=True), _WARM, 1)
     width = dot(cost, cost) / total * variance / _FIRST_CURVATURE[is_newton]
-    width = np.maximum(width - 0.5, 0) if problems.is_squared else np.maximum(width, usual)
+    width = width if problems.is_squared else np.maximum(width, usual)
     return width, _NARROWEST * np.minimum(spread, 1)
