@@ -20,7 +20,7 @@ T = TypeVar("T", bound=tuple[Any, ...])
 _FLAT, _TRIALS = 0.1, 40
 # A minimisation stops after so many steps, or when only this share of its decrement is left, so
 # that the caller can shrink the problem and refresh it in float64.
-_STEPS, _REDUCTION = 60, 1e-4
+MOST_STEPS, _REDUCTION = 60, 1e-4
 
 
 def _while(goes_on: Callable[[T], AnyArray], body: Callable[[T], T], state: T) -> T:
@@ -146,7 +146,7 @@ def minimise(
 
     def goes_on(now: Descent) -> AnyArray:
         is_open = (now.decrement > enough) & (dot(now.slopes, now.slopes) / 2 > goal.residual)
-        return (now.steps == 0) | ((2 * is_open.sum() >= len(slopes)) & (now.steps < _STEPS))
+        return (now.steps == 0) | ((2 * is_open.sum() >= len(slopes)) & (now.steps < MOST_STEPS))
 
     def step(now: Descent) -> Descent:
         direction, resistance = now.direction, penalty * now.direction

@@ -16,8 +16,9 @@ from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.gram.design import Design, Moments, dot
 from jaxsmo.solvers.linear import objective
 from jaxsmo.solvers.linear.objective import Problems, Widths
-from jaxsmo.solvers.linear.piecewise import Goal, Ramps, minimise
+from jaxsmo.solvers.linear.piecewise import MOST_STEPS, Goal, Ramps, minimise
 from jaxsmo.solvers.linear.preconditioners import Hessian, MeanAndDiagonal
+from jaxsmo.solvers.linear.shrinking import ActiveSet
 
 # The pairs below are for conjugate gradients and for Newton's method.
 # In the first stage, a row adds at most about this much curvature to the penalty's.
@@ -31,8 +32,6 @@ _NARROWEST = 1e-8
 # A stage ends when its decrement is this share of the penalty on the distance from the anchor,
 # which is expected to fall to the second share in the next.
 _SETTLED, _NEXT = 0.7, 0.1
-# Rows are worked on if they are this many times the last change of the scores from moving.
-_REACH = 1.5
 # A problem that needs more iterations than this is too ill-conditioned to gain from float32.
 _FLOAT32_ITERATIONS = 20
 # A step of at least this length was not spoilt by the rows that were left out.
@@ -46,13 +45,16 @@ def _steps(
     ramps: Ramps,
     slopes: AnyArray,
     goal: Goal,
-) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """Minimise by conjugate gradients, or without `moments` by Newton's method."""
+) -> tuple[AnyArray, ...]:
+    """Minimise by conjugate gradients, or without `moments` by Newton's method.
+
+    Return the shift of θ, the decrement and the residual that are left, and the steps.
+    """
     kind: Any = (
         partial(Hessian, design) if moments is None else partial(MeanAndDiagonal.of, moments)
     )
     end = minimise(design, ramps, slopes, penalty, kind, goal)
-    return end.shift, end.decrement, end.steps
+    return end.shift, end.decrement, dot(end.slopes, end.slopes) / 2, end.steps
 
 
 class Stages:
@@ -76,9 +78,8 @@ class Stages:
             self.point = engine.run(objective.warm_point, engine.exact, self.problems, *start)
         else:
             self.point = engine.run(objective.cold_point, self.problems, *start)
-        self._reach = np.full_like(self._width, np.inf)
+        self._active, self._is_slow = ActiveSet(len(theta)), False
         self._enough = self._last_distance = np.zeros_like(self._width)
-        self._is_near: Mask | bool = False
         self._summed: tuple[Floats, Floats] | None = None
         self._measure_slack()
         self._measure_slopes()
@@ -105,23 +106,17 @@ class Stages:
 
     def keep(self, chosen: Mask) -> None:
         """Drop the other problems, which are finished."""
-        self.problems, self._is_near = self.problems.take(chosen), False
+        self.problems, self._active.reach = self.problems.take(chosen), self._active.reach[chosen]
         own = ("point", "objective", "slack", "residual", "_width", "_narrowest", "_slopes")
-        for name in (*own, "_summed", "_reach", "_enough", "_last_distance"):
+        for name in (*own, "_summed", "_enough", "_last_distance"):
             setattr(self, name, jax.tree.map(lambda part: part[chosen], getattr(self, name)))
 
-    def _shrunk(self, design: Design) -> tuple[Design, Ramps]:
-        """Return the variables that are near to moving in some problem, if they are few."""
-        ramps = self.point.ramps
-        if not (self.engine.shrinks and np.isfinite(self._reach).all()):
-            return design, ramps
-        is_near = (np.abs(ramps.push - ramps.beta) < self._reach * ramps.stiffness).any(0)
-        is_near[np.abs(self.point.errors).argmin(1)] = True
-        self._is_near = is_near | self._is_near
-        near = np.flatnonzero(self._is_near)
-        if not self.engine.is_worth_copying(len(near)):
-            return design, ramps
-        return design.take(near), Ramps(*(part.take(near, 1) for part in ramps))
+    def _active_part(self) -> tuple[Design, Ramps]:
+        engine, ramps = self.engine, self.point.ramps
+        design = engine.exact if self._needs_float64 else engine.fast
+        if engine.shrinks and engine.is_worth_copying(len(near := self._active.choose(self.point))):
+            return design.take(near), Ramps(*(part.take(near, 1) for part in ramps))
+        return design, ramps
 
     def descend(self, residual: Floats) -> None:
         """Minimise on the rows near the margin, and go as far that way as all the rows allow.
@@ -129,31 +124,28 @@ class Stages:
         A problem needs no smaller `residual` than the one given.
         """
         engine, problems, before = self.engine, self.problems, self.point
-        design, ramps = self._shrunk(engine.exact if self._needs_float64 else engine.fast)
+        design, ramps = self._active_part()
         moments = None if self._is_newton else engine.placed_moments
-        goal = Goal(self._enough, np.minimum(residual, self.residual / 2))
+        if self._is_slow:
+            residual = np.maximum(residual, self._enough)
+        goal = Goal(self._enough * (not self._is_slow), np.minimum(residual, self.residual / 2))
         arguments = design, moments, problems.penalty, ramps, self._slopes, goal
-        shift, decrement, steps = engine.run(_steps, *arguments)
-        self.steps, self.iterations = self.steps + int(steps), self.iterations + 1
+        shift, *numbers = engine.run(_steps, *arguments)
+        decrement, left, steps = map(np.asarray, numbers)
         self.point, length, scores = engine.run(
             objective.moved, engine.exact, problems, before, self._slopes, shift
         )
+        length = np.asarray(length)
+        self.steps, self.iterations = self.steps + int(steps), self.iterations + 1
         # Float32 can lose the way downhill altogether, as on columns that are far from zero.
-        is_lost = ~((np.asarray(decrement) >= 0) & (np.asarray(length) > 0)) & (
-            goal.residual < self.residual
-        )
+        is_lost = ~((decrement >= 0) & (length > 0)) & (self.residual > residual)
         self._needs_float64 |= bool(is_lost.any()) or self.iterations >= _FLOAT32_ITERATIONS
-        is_whole = (np.asarray(length) > _WHOLE) | (np.asarray(decrement) == 0)
-        self._decrement = np.where(is_whole, np.asarray(decrement), np.inf)
+        # Many steps show a poor preconditioner, whose decrement understates the way left.
+        self._is_slow |= not self._is_newton and bool(steps >= MOST_STEPS)
+        is_whole = (length > _WHOLE) | (length == 0) | (ramps is before.ramps)
+        self._way_left = np.where(is_whole, left if self._is_slow else decrement, np.inf)
         if engine.shrinks:
-            change = np.sqrt(dot(scores, scores) / scores.shape[1])
-            self._reach = np.where(is_whole, _REACH * change, 2 * self._reach)
-            ramps = before.ramps
-            # The rows that cut a step short are worked on until one goes all the way.
-            self._is_near = not is_whole.all() and self._is_near | (
-                ramps.pushed(ramps.push - np.minimum(8 * length, 1) * ramps.stiffness * scores).beta
-                != ramps.beta
-            ).any(0)
+            self._active.learn(before.ramps, scores, length, is_whole)
         self._measure_slack()
 
     def settle(self, is_last: Mask) -> None:
@@ -163,14 +155,14 @@ class Stages:
         if is_new.any():
             found = engine.run(objective.distance, self.problems, self.point, self._widths)
             distance = is_new * np.asarray(found)
-        is_new &= self._decrement <= _SETTLED * distance
+        is_new &= self._way_left <= _SETTLED * distance
         self._enough = _SETTLED * distance * np.where(is_new, _NEXT, 0.5)
         if is_new.any():
-            is_slow = is_new & (distance > _FAST * self._last_distance)
+            is_stuck = is_new & (distance > _FAST * self._last_distance)
             narrower = np.maximum(_NARROWING[self._is_newton] * self._width, self._narrowest)
-            self._width = np.where(is_slow, np.minimum(narrower, self._width), self._width)
+            self._width = np.where(is_stuck, np.minimum(narrower, self._width), self._width)
             self._last_distance = np.where(is_new, distance, self._last_distance)
-            self._reach = np.maximum(self._reach, is_new * self._width)
+            self._active.reach = np.maximum(self._active.reach, is_new * self._width)
             arguments = self.problems, self.point, self._widths, is_new
             self.point = engine.run(objective.reanchored, *arguments)
             self._measure_slack()
