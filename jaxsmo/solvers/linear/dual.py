@@ -25,6 +25,9 @@ from jaxsmo.solvers.settings import Settings
 
 # Iterations after which pair steps get the problem, and those that finish a stage after `max_time`.
 _ITERATIONS, _OVERTIME = 60, 8
+# Conjugate gradients find the support vectors in about so many steps. Pair steps then reach a KKT
+# gap sooner than they would.
+_HEAD_START = 100
 # Free variables for each column, and as a share of the support vectors, past which pair steps get
 # the problem: they find a smaller model.
 _FREE_PER_COLUMN, _SPARE = 2, 0.1
@@ -33,7 +36,7 @@ _LEAST_BUDGET = 1 << 26
 
 
 class _ByKKTGap:
-    """A `Judge` whose result is a verified solution, or `None` to leave a problem to pair steps."""
+    """A `Judge` that returns a verified solution, a `RUNNING` start for pair steps, or `None`."""
 
     usual_steps = 400
 
@@ -93,11 +96,16 @@ class _ByKKTGap:
             return dict.fromkeys(range(len(numbers)))
         # Only when a stage is solved exactly does β add up to w.
         is_solved = is_last & (stages.residual <= self.residual(stages, numbers))
+        is_handed_over = not (stages.is_newton or self._overtime) and stages.steps >= _HEAD_START
         ends: dict[int, Solution | None] = {}
-        for place in np.flatnonzero(is_solved | (self._overtime > _OVERTIME)).tolist():
+        for place in np.flatnonzero(
+            is_solved | is_handed_over | (self._overtime > _OVERTIME)
+        ).tolist():
             problem = self._problems[numbers[place]]
             end = self._solution(problem, stages.point.ramps.beta[place], stages.steps)
-            if end.status != Status.RUNNING:
+            if end.status == Status.RUNNING and is_handed_over:
+                ends[place] = end
+            elif end.status != Status.RUNNING:
                 is_usable = end.status == Status.MAX_TIME or (
                     end.status == Status.CONVERGED and not self._is_diffuse(problem, end.beta)
                 )

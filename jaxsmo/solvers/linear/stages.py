@@ -66,7 +66,7 @@ class Stages:
     def __init__(
         self, engine: LinearEngine, problems: Problems, theta: Floats, *, is_newton: bool
     ) -> None:
-        self.engine, self._is_newton, self._needs_float64 = engine, is_newton, is_newton
+        self.engine, self.is_newton, self._needs_float64 = engine, is_newton, is_newton
         self.steps = self.iterations = 0
         variance = engine.variance if is_newton else engine.moments.variance.sum()
         self._width, self._narrowest = _first_width(problems, variance, is_newton, theta)
@@ -125,7 +125,7 @@ class Stages:
         """
         engine, problems, before = self.engine, self.problems, self.point
         design, ramps = self._active_part()
-        moments = None if self._is_newton else engine.placed_moments
+        moments = None if self.is_newton else engine.placed_moments
         if self._is_slow:
             residual = np.maximum(residual, self._enough)
         goal = Goal(self._enough * (not self._is_slow), np.minimum(residual, self.residual / 2))
@@ -141,7 +141,7 @@ class Stages:
         is_lost = ~((decrement >= 0) & (length > 0)) & (self.residual > residual)
         self._needs_float64 |= bool(is_lost.any()) or self.iterations >= _FLOAT32_ITERATIONS
         # Many steps show a poor preconditioner, whose decrement understates the way left.
-        self._is_slow |= not self._is_newton and bool(steps >= MOST_STEPS)
+        self._is_slow |= not self.is_newton and bool(steps >= MOST_STEPS)
         is_whole = (length > _WHOLE) | (length == 0) | (ramps is before.ramps)
         self._way_left = np.where(is_whole, left if self._is_slow else decrement, np.inf)
         if engine.shrinks:
@@ -159,7 +159,7 @@ class Stages:
         self._enough = _SETTLED * distance * np.where(is_new, _NEXT, 0.5)
         if is_new.any():
             is_stuck = is_new & (distance > _FAST * self._last_distance)
-            narrower = np.maximum(_NARROWING[self._is_newton] * self._width, self._narrowest)
+            narrower = np.maximum(_NARROWING[self.is_newton] * self._width, self._narrowest)
             self._width = np.where(is_stuck, np.minimum(narrower, self._width), self._width)
             self._last_distance = np.where(is_new, distance, self._last_distance)
             self._active.reach = np.maximum(self._active.reach, is_new * self._width)
