@@ -92,7 +92,8 @@ class DeviceLinearEngine(LinearEngine):
     @cached_property
     def placed_moments(self) -> Moments:
         mean, variance, excess = self.moments
-        return Moments(*map(self.put_weights, (mean, variance)), self.put_variables(excess[None]))
+        put = self.put_weights
+        return Moments(put(mean), put(variance), self.put_variables(excess[None]))
 
     @property
     def threads(self) -> int:
