@@ -1,6 +1,5 @@
 """Tasks for jaxsmo's other ways to train: the textbook call, pure functions, whole processes."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -211,13 +210,9 @@ class Command(Unfloored):
         self.output = folder / "model"
         settings = ["-q", "-c", model.C, "-g", model.gamma, "-e", TOL]
         self.command = [str(word) for word in (*program, *settings, folder / "rows", self.output)]
-        self.environment = os.environ | {
-            "JAX_ENABLE_COMPILATION_CACHE": "true",
-            "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
-        }
 
     def run(self) -> None:
-        subprocess.run(self.command, env=self.environment, check=True)
+        subprocess.run(self.command, check=True)
 
     def score(self) -> float:
         self.model = jaxsmo.load(self.output)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -55,11 +56,17 @@ class Race:
     def run(self, case: Case) -> dict[str, Any]:
         """Return the case's record, with an `Entry` for each contestant."""
         entry: Entry = {}
-        with closing(Remote(self.deadline)) as remote, _noting_a_stop(entry):
-            self._begin(remote, case, ours(self.device), entry, self.limit)
-            self._repeat(remote, entry)
-            for method in ("score", "gap", "floor"):
-                entry |= remote.call(_UNTIMED_LIMIT, method)
+        with tempfile.TemporaryDirectory() as cache, _noting_a_stop(entry):
+            with closing(Remote(self.deadline, cache)) as remote:
+                self._begin(remote, case, ours(self.device), entry, self.limit)
+                self._repeat(remote, entry)
+                for method in ("score", "gap", "floor"):
+                    entry |= remote.call(_UNTIMED_LIMIT, method)
+            # A second process finds the programs that the first one compiled.
+            later: Entry = {}
+            with closing(Remote(self.deadline, cache)) as remote:
+                self._begin(remote, case, ours(self.device), later, self.limit)
+            entry |= {f"cached_{name}": value for name, value in later.items()}
         shared = repr(replace(case, name="", own={}, baseline=None, groups=()))
         if shared not in self._seen:
             self._seen[shared] = self._run_peers(case)

@@ -12,10 +12,15 @@ from typing import Any
 
 # Seconds that a worker gets to end its own helpers before all are stopped.
 _GRACE = 5.0
-_ENVIRONMENT = {
-    "JAX_ENABLE_COMPILATION_CACHE": "false",  # a first fit has to compile
-    "PYTHONWARNINGS": "ignore:resource_tracker",  # joblib tidies up aloud after a cut-off
-}
+# These would move the cache of compiled programs, or switch it off.
+_CACHE_SETTINGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE", "JAXSMO_NO_CACHE")
+
+
+def _environment(cache: str | None) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _CACHE_SETTINGS}
+    own = {"XDG_CACHE_HOME": cache} if cache else {"JAXSMO_NO_CACHE": "1"}
+    # joblib tidies up aloud after a cut-off.
+    return inherited | own | {"PYTHONWARNINGS": "ignore:resource_tracker"}
 
 
 class CutOff(Exception):
@@ -30,16 +35,19 @@ class Failed(Exception):
 
 
 class Remote:
-    """Calls `worker.Worker`'s methods. No call lasts past `deadline`, a `time.monotonic`."""
+    """Calls `worker.Worker`'s methods. No call lasts past `deadline`, a `time.monotonic`.
 
-    def __init__(self, deadline: float) -> None:
+    Compiled programs are kept in the folder `cache`, or not at all.
+    """
+
+    def __init__(self, deadline: float, cache: str | None = None) -> None:
         self._deadline, self._is_busy = deadline, False
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "experiments.benchmark.worker", str(theirs.fileno())],
                 cwd=Path(__file__).parents[2],
-                env=os.environ | _ENVIRONMENT,
+                env=_environment(cache),
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )

@@ -110,6 +110,7 @@ def rows(records: list[Record]) -> list[dict[str, Any]]:
                 "ratio": speed_up and format(speed_up, ".2f" if speed_up > 0.1 else ".2g"),
                 "time / floor": entry.get("floor") and f"{entry['seconds'] / entry['floor']:.1f}",
                 "first call": _duration(entry.get("first")),
+                "first, cached": _duration(entry.get("cached_first")),
                 "peak MB": entry.get("peak_mb") and round(entry["peak_mb"]),
                 "true gap": f"{bound}{entry['gap']:.2e}" if "gap" in entry else None,
                 "score": f"{entry['score']:.4f}" if "score" in entry else None,

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from jaxsmo.cli import cache
 from jaxsmo.cli.arguments import parse
 
 # The shell's conventions for a process ended by a signal, and by a reader that has gone away.
@@ -32,9 +31,6 @@ def _terminate(number: int, _: object) -> NoReturn:
 def _import_command(name: str) -> Any:
     if "jax" in sys.modules:  # called from a program, whose settings are its own
         return importlib.import_module(f"jaxsmo.cli.{name}")
-    cache.switch_on()
-    # Recording where each operation was written takes a fifth of the time to load a program.
-    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -52,8 +48,7 @@ def _say(kind: str, message: object) -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if not cache.heal(str(message)):
-        _say("warning", message)
+    _say("warning", message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,7 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _import_command(options.command)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            cache.hear_every_complaint()
             command.run(options)
         sys.stdout.flush()
     except KeyboardInterrupt as stop:
@@ -98,7 +92,6 @@ def run_process() -> NoReturn:
         if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _terminate)
     status = main()
-    cache.trim()
     with suppress(OSError):
         sys.stdout.flush()  # what a failed command had printed
     os._exit(status)

@@ -16,8 +16,8 @@ from jaxsmo._util.forks import is_xla_lost
 from jaxsmo._util.jax_settings import standard_settings, without_mesh
 from jaxsmo._util.memory import UNKNOWN_MEMORY, host_memory
 from jaxsmo._util.threads import core_count
-from jaxsmo.runtime.programs import programs_for
-from jaxsmo.runtime.xla import cpu_options, jitted
+from jaxsmo.runtime.programs import program_for
+from jaxsmo.runtime.xla import cpu_options
 
 T = TypeVar("T")
 
@@ -190,11 +190,11 @@ class Backend:
 
         With `one_core`, a CPU's other cores are left to the caller's other threads.
         """
-        programs, key = programs_for(arguments), (function, self.is_cpu, one_core, *static.items())
+        program = program_for(
+            function, arguments, static, self.device, is_cpu=self.is_cpu, one_core=one_core
+        )
         with self.scope():
-            if key not in programs:
-                programs.setdefault(key, jitted(function, self.is_cpu, one_core, **static))
-            result: T = programs[key](*arguments)
+            result: T = program(*arguments)
         return result
 
     def spare(self, shape: tuple[int, ...], dtype: Any, *, for_host: bool = False) -> AnyArray:

@@ -12,11 +12,16 @@ import jaxsmo
 
 
 @pytest.fixture
-def start(tmp_path):
+def environment(tmp_path):
     environment = {name: value for name, value in os.environ.items() if "JAX_" not in name}
+    del environment["JAXSMO_NO_CACHE"]
     environment["PYTHONPATH"] = str(Path(jaxsmo.__file__).parents[1])
     environment |= dict.fromkeys(("XDG_CACHE_HOME", "LOCALAPPDATA"), str(tmp_path / "cache"))
+    return environment
 
+
+@pytest.fixture
+def start(tmp_path, environment):
     def start_python(*words, **keywords):
         command = [sys.executable, *words]
         return subprocess.run(
@@ -37,16 +42,27 @@ def test_help_imports_no_library(start):
 @pytest.mark.skipif(sys.platform == "win32", reason="reads /dev/stdin")
 def test_a_bad_cache_entry_is_replaced_and_the_next_run_compiles_nothing(start, tmp_path):
     def train():
+        """Return each entry's inode, which changes when the entry is written again."""
         result = start("-m", "jaxsmo", "train", "/dev/stdin", "model", input="1 1:1\n0 1:-1\n")
         assert (result.returncode, result.stderr) == (0, "")
         cached = (tmp_path / "cache" / "jaxsmo").glob("*-cache")
-        return {path: path.stat().st_mtime_ns for path in cached}
+        return {path: path.stat().st_ino for path in cached}
 
     largest = max(train(), key=os.path.getsize)
     os.truncate(largest, 100)
     programs = train()
     assert os.path.getsize(largest) > 100
     assert train() == programs
+
+
+def test_jaxs_two_variables_move_the_cache_and_switch_it_off(start, tmp_path, environment):
+    (tmp_path / "rows").write_text("1 1:1\n0 1:-1\n")
+    environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "named")
+    for is_on in (False, True):
+        environment["JAX_ENABLE_COMPILATION_CACHE"] = str(is_on).lower()
+        start("-m", "jaxsmo", "train", "rows", "model", check=True)
+        assert any(tmp_path.glob("named/jaxsmo/*-cache")) == is_on
+    assert not (tmp_path / "cache").exists()
 
 
 # Without O_TMPFILE the draft has a name from the start, as on systems other than Linux.

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import jaxsmo
-from jaxsmo.cli import cache, fitting
+from jaxsmo.cli import fitting
 from jaxsmo.cli.arguments import parse
 
 X = np.random.default_rng(0).normal(size=(60, 2)).round(3)
@@ -104,16 +104,3 @@ def test_a_full_device_is_one_line(run, monkeypatch):
 
 def test_the_device_solver_is_a_choice():
     assert parse(["train", "rows", "model", "--solver", "device"]).solver == "device"
-
-
-@pytest.mark.parametrize(("folder", "left"), [("jaxsmo", [2, 3]), ("the user's", [0, 1, 2, 3])])
-def test_our_own_cache_keeps_the_latest_entries_that_fit(folder, left, tmp_path, monkeypatch):
-    (folder := tmp_path / folder).mkdir()
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder))
-    monkeypatch.setattr(cache, "own_folder", lambda: tmp_path / "jaxsmo")
-    monkeypatch.setattr(cache, "LARGEST_SIZE", 250)
-    for age in range(4):
-        (folder / f"{age}-cache").write_bytes(bytes(100))
-        os.utime(folder / f"{age}-cache", (age, age))
-    cache.trim()
-    assert sorted(os.listdir(folder)) == [f"{age}-cache" for age in left]

@@ -60,7 +60,7 @@ class Scripted:
 
     TIMES = {"jaxsmo": 1.0, "intelex": 8.0, "intelex 2 jobs": 13.0, "scikit-learn": 70.0}  # noqa: RUF012
 
-    def __init__(self, deadline):
+    def __init__(self, deadline, cache=None):
         self.close = lambda: None
 
     def call(self, limit, method, *arguments):
@@ -78,6 +78,7 @@ def test_a_slow_peer_is_run_once_or_cut_off_and_the_table_says_so(monkeypatch, t
     (row,) = summary.rows([race.Race(tmp_path, patience=20).run(*cases.select(["mnist-ovr"]))])
     assert (row["fastest peer"], row["ratio"]) == ("intelex", "8.00")
     assert row["reference"] == "0.9000 (intelex)"
+    assert row["first call"] == row["first, cached"] == "1 s"
     assert row["notes"] == "intelex 2 jobs 13 s, once; scikit-learn cut off at 20 s"
 
 

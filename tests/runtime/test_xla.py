@@ -84,7 +84,7 @@ def fit_and_count(monkeypatch, tmp_path):
 
     def fit():
         monkeypatch.setattr(programs, "_SHARED", programs.Programs())
-        monkeypatch.setattr("jaxsmo.runtime.backend.jitted", recording)
+        monkeypatch.setattr(programs, "jitted", recording)
         X = np.random.default_rng(0).normal(size=(100, 3))
         y = X[:, 0] * X[:, 1] > 0
         model = jaxsmo.SVC(gamma=0.5, device="cpu", solver="block").fit(X, y)
