@@ -39,6 +39,9 @@ class Source:
 
     # Whether this process holds every row.
     is_local = True
+    # Whether a solver that stores the exact values should leave them in `stored`, for later use.
+    keeps_stored = False
+    stored: Gram | None = None
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class Source:
     def with_kernel(self, kernel: Kernel) -> "Source":
         """Return the source for other hyperparameters, sharing the converted rows."""
         other = copy.copy(self)
-        other.kernel = kernel
+        other.kernel, other.stored = kernel, None
         for name in list(vars(other)):
             if isinstance(getattr(type(self), name, None), cached_property):
                 del vars(other)[name]

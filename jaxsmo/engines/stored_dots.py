@@ -36,9 +36,8 @@ def in_place_of(outer: Kernel, kernel: Kernel) -> Kernel:
 
 
 class _StoredSource(Source):
-    def __init__(self, direct: Source, dots: Floats) -> None:
+    def __init__(self, direct: Source, dots: Floats, kernel: Kernel) -> None:
         count, self._direct = direct.count, direct
-        kernel = direct.kernel if isinstance(direct.kernel, Kernel) else Linear()
         rows = np.column_stack([np.arange(count), dots[: count**2 : count + 1]])
         super().__init__(_Lookup(kernel, dots, float(count)), rows, direct.backend)
 
@@ -52,16 +51,25 @@ class _StoredSource(Source):
         return self._direct.rounding_scale
 
 
-def _all_dots(source: Source) -> Floats:
-    count, rows = source.count, np.arange(source.count)
-    is_given = source.kernel is precomputed
-    gram = (source if is_given else Source(Linear(), source.shifted_rows(), source.backend)).exact
+def _whole_matrix(gram: Gram, count: int) -> Floats:
+    rows = np.arange(count)
     flat = aligned((bucket(count**2, 1 << 20),), np.float64)
     dots = flat[: count**2].reshape(count, count)
     for strip in slices(count, CPU_TILES.strip[0]):
         gram.columns(rows[strip], rows[strip.start :], dots[strip, strip.start :])
         dots[strip.stop :, strip] = dots[strip, strip.stop :].T
     return flat
+
+
+def _all_dots(source: Source) -> Floats:
+    is_given = source.kernel is precomputed
+    linear = source if is_given else Source(Linear(), source.shifted_rows(), source.backend)
+    return _whole_matrix(linear.exact, source.count)
+
+
+def with_stored_values(source: Source) -> Source:
+    """Return a source that looks up all the same values, whatever the kernel and the rows are."""
+    return _StoredSource(source, _whole_matrix(source.exact, source.count), Linear())
 
 
 def _is_lookup_cheaper(source: Source) -> bool:
@@ -92,4 +100,5 @@ class StoredDots:
             if values < 2 * size or 8 * size * (len(self._by_centring) + 1) > budget:
                 return source
             self._by_centring[key] = _all_dots(source)
-        return _StoredSource(source, self._by_centring[key])
+        kernel = source.kernel if isinstance(source.kernel, Kernel) else Linear()
+        return _StoredSource(source, self._by_centring[key], kernel)

@@ -1,4 +1,4 @@
-"""Solves hundreds of a search's tiny problems in one call, each with its own kernel parameters.
+"""Solves many tiny problems in one call. Those of a search each have their own kernel parameters.
 
 The program builds each problem's matrix from narrow, dense rows, solves the problem, judges it and
 scores its held-out rows. The host, which would otherwise take most of the time, does none of that.
@@ -14,7 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices, aligned, bucket, is_sparse, rounded_up
+from jaxsmo._util.arrays import (
+    AnyArray,
+    Floats,
+    Indices,
+    aligned,
+    bucket,
+    is_sparse,
+    rounded_up,
+    slices,
+)
+from jaxsmo._util.threads import side_by_side
 from jaxsmo.core.loops import each
 from jaxsmo.engines.blocks import solve_side_by_side
 from jaxsmo.engines.device.blocks import Inner
@@ -132,27 +142,36 @@ def _shared(source: Source, tol: float, limit: int) -> _Shared:
 
 
 def solve(
-    source: Source, elements: list[Element], size: int, tol: float, limit: int
+    source: Source,
+    elements: list[Element],
+    size: int,
+    tol: float,
+    limit: int,
+    *,
+    count: int = HOST_DRIVERS.tiny_batch,
+    threads: int = 1,
 ) -> Iterator[list[tuple[Solution, Floats]]]:
-    """Yield, call by call, each element's solution and its Kβ at the scored rows.
+    """Yield, `count` at a time, each element's solution and its Kβ at the scored rows.
 
     Without scalings, the elements' kernels differ from the source's only in their numbers, and
     round no worse. With them, the source gives only the rows.
     """
-    backend, shared, count = source.backend, _shared(source, tol, limit), HOST_DRIVERS.tiny_batch
+    backend, shared = source.backend, _shared(source, tol, limit)
     inner = target_for(backend.platform, backend.device.device_kind).inner
     longest = max(len(element.scored) for element in elements)
-    held = min(bucket(longest, 48), rounded_up(max(longest, 1), _SCORED_GRAIN))
-    for first in range(0, len(elements), count):
-        kernels, problems, scored, scalings = zip(*elements[first : first + count], strict=True)
+    held = min(bucket(longest, 48), rounded_up(longest, _SCORED_GRAIN))
+
+    def call(some: slice) -> list[tuple[Solution, Floats]]:
+        kernels, problems, scored, scalings = zip(*elements[some], strict=True)
         kernels += kernels[:1] * (count - len(problems))
         batch = Element(
             jax.tree.map(lambda *leaves: np.array(leaves, float), *kernels),
             stack(list(problems), count, size, np.float64),
             np.zeros((count, held), np.int32),
         )
-        for padded, own in zip(batch.scored, scored, strict=False):
-            padded[: len(own)] = own
+        lengths = [*map(len, scored)]
+        is_used = np.arange(held) < np.array(lengths)[:, None]
+        batch.scored[: len(scored)][is_used] = np.concatenate(scored)
         if scalings[0] is not None:
             batch = batch._replace(scaling=np.zeros((count, 2, source.padded_width)))
             batch.scaling[: len(scalings), :, : source.X.shape[1]] = scalings
@@ -161,5 +180,7 @@ def solve(
         with _DISPATCH:
             results = backend.run(_solve_all, shared, batch, inner=inner)
         ends, values = jax.tree.map(np.asarray, results)
-        solved = zip(unstacked(ends, problems), values, scored, strict=False)
-        yield [(end, found[: len(own)]) for end, found, own in solved]
+        solved = zip(unstacked(ends, problems), values, lengths, strict=False)
+        return [(end, found[:length]) for end, found, length in solved]
+
+    return side_by_side(call, list(slices(len(elements), count)), threads)

@@ -156,6 +156,8 @@ class HostDrivers(NamedTuple):
     tiny_variables: int  # past this, a problem's matrix leaves the processor's cache
     tiny_columns: int  # past this, sharing kernel values beats computing each problem's own
     tiny_grain: int  # variables to a multiple of which they are padded on a CPU
+    pair_sizes: tuple[int, ...]  # variables of one fit's tiny problems; the last is the limit
+    pair_batch: int  # such problems in a call; half as many repay it
     led_variables: int  # the most of a fold that joins such a call with only its likely vectors
     call_values: int  # the most kernel values in one call on an accelerator
     call_blocks: int  # and the most blocks
@@ -172,6 +174,8 @@ HOST_DRIVERS = HostDrivers(
     tiny_variables=384,
     tiny_columns=200,
     tiny_grain=16,
+    pair_sizes=(32, 64, 96, 128, 192),
+    pair_batch=64,
     led_variables=2048,
     call_values=1 << 26,
     call_blocks=64,

@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
-from jaxsmo._util.arrays import Floats, Indices, row_count, select
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, row_count, select
 from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo._util.memory import host_memory
 from jaxsmo._util.writing import FilePath
@@ -55,6 +55,16 @@ def _without_unused_rows(
     if len(rows) == row_count(X):
         return X, problems, places
     return subset(X, rows, kernel), [problem.over(places) for problem in problems], places
+
+
+def _entries(
+    task: Task, betas: Sequence[Floats], scales: Floats, count: int
+) -> tuple[Floats, Indices, Indices]:
+    """Return the model's non-zero weights, each with its output and its row out of `count`."""
+    owners, beta = np.repeat(task.outputs, [*map(len, betas)]), np.concatenate(betas)
+    rows = np.concatenate([problem.sample for problem in task.problems])
+    cells, weights = merged(owners * count + rows, beta / scales[owners])
+    return weights, cells // count, cells % count
 
 
 class BaseSVM(Predictor, ABC):
@@ -103,6 +113,7 @@ class BaseSVM(Predictor, ABC):
             used, problems, places = _without_unused_rows(X, kernel, task)
             backend, reason = fitting.backend_for(self, used, [len(p.sample) for p in problems])
             source = fitting.source_for(self, kernel, used, backend)
+            source.keeps_stored = bool(task.extras)
 
             def finish(number: int, solution: Solution) -> None:
                 # One problem without a solution fails the fit, so the others need not go on.
@@ -153,18 +164,17 @@ class BaseSVM(Predictor, ABC):
         others: Sequence[Solution],
     ) -> None:
         """Set the fitted attributes, or raise if a problem has no usable solution."""
-        for problem, solution in zip(task.problems, solutions, strict=True):
-            self._refuse_if_useless(source, problem, solution)
-        outputs = len(task.constants)
+        betas, *scalars = zip(*solutions, strict=True)
+        ends = Solution(None, *map(np.array, scalars))
+        missed = np.flatnonzero(ends.status != Status.CONVERGED)
+        for number in missed:
+            self._refuse_if_useless(source, task.problems[number], solutions[number])
+        outputs, own = len(task.constants), np.array(task.outputs)
         intercept, self._scales = task.constants.copy(), np.ones(outputs)
         steps, objective = np.zeros(outputs, np.int64), np.zeros(outputs)
-        entries = []
-        for problem, end, output in zip(task.problems, solutions, task.outputs, strict=True):
-            intercept[output], self._scales[output] = self._intercept(problem, end), end.scale
-            steps[output], objective[output] = end.steps, end.objective
-            rows, weights = merged(problem.sample, end.coefficients)
-            entries.append((weights, np.full(len(rows), output), rows))
-        weights, owners, rows = map(np.concatenate, zip(*entries, strict=True))
+        intercept[own] = self._intercept(np.array([p.unit for p in task.problems]), ends)
+        self._scales[own], steps[own], objective[own] = ends.scale, ends.steps, ends.objective
+        weights, owners, rows = _entries(task, betas, self._scales, row_count(X))
         support = union([rows])
         if task.classes is not None:
             support = support[np.argsort(task.classes[support], kind="stable")]
@@ -180,15 +190,16 @@ class BaseSVM(Predictor, ABC):
         self._fitted_C = getattr(self, "C", 1.0)
         self.n_iter_: Any = steps if outputs > 1 or task.classes is not None else int(steps[0])
         self.objective_ = objective
-        solutions = [*solutions, *others]
-        self.kkt_gap_ = max(float(solution.gap) for solution in solutions)
-        self.converged_ = all(solution.status == Status.CONVERGED for solution in solutions)
+        self.kkt_gap_ = float(max([ends.gap.max(), *(end.gap for end in others)]))
+        self.converged_ = not len(missed) and all(end.status == Status.CONVERGED for end in others)
         self.fit_status_ = int(not self.converged_)
-        if reason := outcome.shortfall(solutions, self.tol):
-            warnings.warn(reason, ConvergenceWarning, stacklevel=4)
+        if not self.converged_:
+            reason = outcome.shortfall([*solutions, *others], self.tol)
+            warnings.warn(str(reason), ConvergenceWarning, stacklevel=4)
 
-    def _intercept(self, problem: DualProblem, solution: Solution) -> float:
-        return float(solution.intercept)
+    def _intercept(self, unit: AnyArray, solution: Solution) -> AnyArray:
+        """Return the model's intercept for a solution or a batch, given its problem's `unit`."""
+        return solution.intercept
 
     def _arrange(self, weights: Floats, outputs: Indices, vectors: Indices, task: Task) -> Floats:
         """Set `n_support_` and return `dual_coef_`, given each weight's output and vector."""

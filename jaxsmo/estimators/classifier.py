@@ -1,8 +1,7 @@
 """What the two classifiers share: classes, their weights, and scikit-learn's layout."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from scipy.special import expit, log_expit, softmax
@@ -18,6 +17,7 @@ from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
 from jaxsmo.estimators.fitting import Task
 from jaxsmo.estimators.labels import class_weights, encode, label_columns, require_two_classes
+from jaxsmo.gram.base import MatVec, merged
 from jaxsmo.models import multiclass, probability
 from jaxsmo.models.expansion import Term
 from jaxsmo.qp.problem import DualProblem
@@ -30,11 +30,14 @@ _COUPLING_VALUES = 1 << 22
 
 
 class _Split(NamedTuple):
-    """The rows of one binary problem."""
+    """The rows of one binary problem, or those of several, one problem after another."""
 
     rows: Indices
     is_positive: Mask
     weight: Floats
+
+    def take(self, some: slice | Indices) -> "_Split":
+        return _Split(self.rows[some], self.is_positive[some], self.weight[some])
 
 
 def _has_probability(model: Any) -> bool:
@@ -52,6 +55,9 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
     multi_class: str
     # How the scores code the classes: "binary", "ovo", "ovr" or "multilabel".
     _coding: str
+    # Whether each variable is posed without regard to the others. A part of a problem is then the
+    # problem of that part's rows.
+    _is_separable: ClassVar[bool] = False
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -62,7 +68,8 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
     def _binary(self, signs: Floats, weight: Floats, *, is_fold: bool = False) -> DualProblem:
         """Build the problem for (n,) labels ±1 and positive weights."""
 
-    def _split_labels(self, y: np.ndarray, weight: Floats) -> Iterator[_Split]:
+    def _split_labels(self, y: np.ndarray, weight: Floats) -> tuple[_Split, Indices]:
+        """Return the rows of all the problems, and how many each has."""
         columns = label_columns(y)
         refuse_if_too_large(y.size, y.shape[1])
         self._coding, self.classes_, self._label_dtype = (
@@ -73,32 +80,33 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
         self.class_weight_ = np.array(
             [class_weights(self.class_weight, np.arange(2), c, weight) for c in columns]
         )
-        for column, class_weight in zip(columns, self.class_weight_, strict=True):
-            rows = np.flatnonzero(total := weight * class_weight[column])
-            yield _Split(rows, column[rows] == 1, total[rows])
+        total = weight * np.take_along_axis(self.class_weight_, columns, 1)
+        is_used = total != 0
+        return _Split(is_used.nonzero()[1], columns[is_used] == 1, total[is_used]), is_used.sum(1)
 
     def _encode(self, y: np.ndarray) -> Indices:
         self.classes_, labels = encode(y, self.multi_class)
         self._coding = "binary" if len(self.classes_) == 2 else self.multi_class
         return labels
 
-    def _split_classes(self, labels: Indices, weight: Floats) -> Iterator[_Split]:
+    def _split_classes(self, labels: Indices, weight: Floats) -> tuple[_Split, Indices]:
+        """Return the rows of all the problems, and how many each has."""
         count = len(self.classes_)
         self.class_weight_ = class_weights(self.class_weight, self.classes_, labels, weight)
         weight = weight * self.class_weight_[labels]
         rows = np.flatnonzero(weight)
-        sizes = np.bincount(labels[rows], minlength=count)
         require_two_classes(labels[rows])
-        if self._coding != "ovo":
-            positives = range(count) if self._coding == "ovr" else [1]
+        if self._coding == "ovo":
+            positives, negatives = multiclass.class_pairs(count)
+            refuse_if_too_large(len(rows) * (count - 1), len(positives))
+            sizes = np.bincount(labels[rows], minlength=count)
+            lengths = sizes[positives] + sizes[negatives]
+            rows = rows[multiclass.rows_of_pairs(labels[rows], count)]
+        else:
+            positives = np.arange(self._coding == "binary", count)
             refuse_if_too_large(len(rows) * len(positives), len(positives))
-            yield from (_Split(rows, labels[rows] == label, weight[rows]) for label in positives)
-            return
-        refuse_if_too_large(len(rows) * (count - 1), count * (count - 1) // 2)
-        members = np.split(rows[np.argsort(labels[rows], kind="stable")], sizes.cumsum()[:-1])
-        for first, second in zip(*multiclass.class_pairs(count), strict=True):
-            pair = np.sort(np.concatenate([members[first], members[second]]))
-            yield _Split(pair, labels[pair] == first, weight[pair])
+            lengths, rows = np.full(len(positives), len(rows)), np.tile(rows, len(positives))
+        return _Split(rows, labels[rows] == positives.repeat(lengths), weight[rows]), lengths
 
     def _problem(self, split: _Split, *, is_fold: bool = False) -> DualProblem:
         signs = 2.0 * split.is_positive - 1
@@ -107,48 +115,63 @@ class BaseClassifier(ClassifierMixin, BaseSVM):  # type: ignore[misc]
     def _pose(self, y: Any, weight: Floats) -> Task:
         y = inputs.check_targets(self, y, len(weight))
         labels = self._encode(y) if y.ndim == 1 else None
-        splits = (
+        splits, lengths = (
             self._split_labels(y, weight) if labels is None else self._split_classes(labels, weight)
         )
-        task, constants, folds = Task([], [], np.zeros(0), labels), [], []
-        generator = (
-            check_random_state(self.random_state or 0) if inputs.wants_probability(self) else None
-        )
-        for output, split in enumerate(splits):
-            has_positive, has_negative = split.is_positive.any(), not split.is_positive.all()
-            constants.append(1.0 if has_positive else _NEVER if self._coding == "ovr" else -1.0)
-            if not (has_positive and has_negative):
-                continue
-            task.problems.append(self._problem(split))
-            task.outputs.append(output)
-            if generator is not None:
-                fold = probability.deal_folds(split.is_positive, generator)
-                folds.append((split, fold))
-                for held in range(fold.max() + 1):
-                    rest = _Split(*(part[fold != held] for part in split))
-                    task.extras.append(self._problem(rest, is_fold=True))
-        if not task.problems:
+        edges = np.concatenate([[0], lengths.cumsum()])
+        positives = np.diff(splits.is_positive.nonzero()[0].searchsorted(edges))
+        constants = np.where(positives > 0, 1.0, _NEVER if self._coding == "ovr" else -1.0)
+        outputs = ((positives > 0) & (positives < lengths)).nonzero()[0]
+        if not len(outputs):
             raise ValueError("Every label of y has only one class with a positive weight.")
-        task.constants, task.context = np.array(constants), folds
+        spans = list(map(slice, edges[outputs].tolist(), edges[outputs + 1].tolist()))
+        if self._is_separable:
+            problems = self._problem(splits).pieces(spans)
+        else:
+            problems = [self._problem(splits.take(span)) for span in spans]
+        task = Task(problems, outputs.tolist(), constants, labels)
+        if inputs.wants_probability(self):
+            self._pose_folds(task, [splits.take(span) for span in spans])
         self.probA_ = self.probB_ = np.empty(0)
         return task
+
+    def _pose_folds(self, task: Task, splits: list[_Split]) -> None:
+        """Add the problems whose held-out scores calibrate the probabilities."""
+        generator, task.context = check_random_state(self.random_state or 0), []
+        for problem, split in zip(task.problems, splits, strict=True):
+            fold, first = probability.deal_folds(split.is_positive, generator), len(task.extras)
+            for rest in ((fold != held).nonzero()[0] for held in range(fold.max() + 1)):
+                task.extras.append(
+                    problem.take(rest)
+                    if self._is_separable
+                    else self._problem(split.take(rest), is_fold=True)
+                )
+            task.context.append((split, fold, range(first, len(task.extras))))
 
     def _use_extras(
         self, source: Source, places: Indices, task: Task, ends: list[Solution]
     ) -> None:
         """Fit each output's sigmoid to the scores that its folds give their held-out rows."""
+
+        def sigmoid(split: _Split, fold: Indices, numbers: range) -> tuple[float, float]:
+            tested = {n: fold == held for held, n in enumerate(numbers) if np.isfinite(ends[n].gap)}
+            products = [
+                MatVec(
+                    places[split.rows[is_held]],
+                    *merged(places[task.extras[number].sample], ends[number].coefficients),
+                )
+                for number, is_held in tested.items()
+            ]
+            scores = np.zeros(len(fold))
+            found = (source.stored or source.exact).times_each(products)
+            for (number, is_held), values in zip(tested.items(), found, strict=True):
+                scores[is_held] = values + ends[number].intercept
+            return probability.fit_sigmoid(scores, *split[1:])
+
         slopes = np.zeros(len(task.constants))
         biases = -40.0 * np.sign(task.constants)  # an output with one class is certain
-        solved = zip(task.extras, ends, strict=True)
-        for output, (split, fold) in zip(task.outputs, task.context, strict=True):
-            scores = np.zeros(len(fold))
-            for held, (problem, end) in zip(range(fold.max() + 1), solved, strict=False):
-                tested, trained = places[split.rows[fold == held]], places[problem.sample]
-                if np.isfinite(end.gap):
-                    scores[fold == held] = (
-                        source.expand(tested, trained, end.coefficients) + end.intercept
-                    )
-            slopes[output], biases[output] = probability.fit_sigmoid(scores, *split[1:])
+        sigmoids = [sigmoid(*folds) for folds in task.context]
+        slopes[task.outputs], biases[task.outputs] = np.transpose(sigmoids)
         # LIBSVM's binary sigmoid is for the first class, on a score of the opposite sign.
         self.probA_, self.probB_ = slopes, -biases if self._coding == "binary" else biases
 

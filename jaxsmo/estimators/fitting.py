@@ -103,7 +103,7 @@ def solve(
 
 def intercept(model: "BaseSVM", problem: DualProblem, solution: Solution) -> float:
     """Return the intercept that the model takes from one of its solutions."""
-    return model._intercept(problem, solution)
+    return float(model._intercept(problem.unit, solution))
 
 
 def adopt(

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OutlierMixin
 
-from jaxsmo._util.arrays import Floats
+from jaxsmo._util.arrays import AnyArray, Floats
 from jaxsmo._util.writing import FilePath
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
@@ -31,6 +31,7 @@ class SVC(BaseClassifier):
     """
 
     C: float
+    _is_separable = True
 
     def __init__(
         self,
@@ -230,8 +231,8 @@ class OneClassSVM(OutlierMixin, BaseSVM):  # type: ignore[misc]
         rows = np.flatnonzero(weight)
         return Task([formulations.one_class(weight[rows], self.nu).over(rows)], [0], np.zeros(1))
 
-    def _intercept(self, problem: DualProblem, solution: Solution) -> float:
-        return float(solution.intercept + max(self.tol, solution.gap) * problem.unit)
+    def _intercept(self, unit: AnyArray, solution: Solution) -> AnyArray:
+        return solution.intercept + np.maximum(self.tol, solution.gap) * unit
 
     @property
     def offset_(self) -> Floats:

@@ -30,6 +30,14 @@ def pairs_of(label: int, classes: int) -> Indices:
     return np.asarray(incidence.indices[incidence.indptr[label] : incidence.indptr[label + 1]])
 
 
+def rows_of_pairs(labels: Indices, classes: int) -> Indices:
+    """Return the rows of each pair of classes in order, one pair after another."""
+    # NumPy sorts integers of up to 16 bits by radix.
+    table = _incidence(classes).indices.astype(np.min_scalar_type(classes * (classes - 1) // 2))
+    pairs = table.reshape(classes, classes - 1)[labels].ravel()
+    return np.asarray(pairs.argsort(kind="stable") // (classes - 1))
+
+
 def count_votes(first_wins: np.ndarray, classes: int) -> Floats:
     """Turn (n, p) outcomes into (n, k) votes."""
     # Class c is the second of c pairs, and holds those votes unless the first takes them.

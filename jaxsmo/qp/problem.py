@@ -1,5 +1,6 @@
 """The one dual problem that every model reduces to."""
 
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -39,6 +40,12 @@ class DualProblem(NamedTuple):
         """Return the problem restricted to some variables."""
         return self.through(lambda field: field.take(variables, axis=-1))
 
+    def pieces(self, spans: list[slice]) -> list["DualProblem"]:
+        """Return views of some runs of the variables, as problems of their own."""
+        vectors = [map(field.__getitem__, spans) for field in self[:6]]
+        vectors[4] = map(self.groups.__getitem__, zip(repeat(...), spans))
+        return list(map(DualProblem, *vectors, repeat(self.unit), repeat(self.margin)))
+
     def through(self, cut: Any) -> "DualProblem":
         """Apply `cut` to each field whose last axis is the variables."""
         return DualProblem._make([*map(cut, self[:6]), self.unit, self.margin])
@@ -64,11 +71,12 @@ def stack(problems: list[DualProblem], count: int, size: int, dtype: type) -> Du
         unit=np.ones(count, dtype),
         margin=np.zeros((count, groups), dtype),
     )
-    for place, problem in enumerate(problems):
-        length = len(problem.target)
-        for whole, field in zip(batch[:6], problem[:6], strict=True):
-            whole[place, ..., :length] = field
-        batch.unit[place], batch.margin[place] = problem.unit, problem.margin
+    fields, own = list(zip(*problems, strict=True)), slice(len(problems))
+    is_used = np.arange(size) < np.array([*map(len, fields[0])])[:, None]
+    for whole, parts in zip(batch[:6], fields[:6], strict=True):
+        # The axis of the groups goes first, so that each group is filled as a vector is.
+        whole[own].swapaxes(0, -2)[..., is_used] = np.concatenate(parts, axis=-1)
+    batch.unit[own], batch.margin[own] = fields[6:]
     return batch
 
 

@@ -38,6 +38,8 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
             continue
         settings.explain(str(stage._replace(problems=list(unsolved))))
         match stage.path:
+            case Path.TINY:
+                ends |= small.solve_tiny(source, unsolved, settings)
             case Path.SMALL:
                 ends |= small.solve(source, unsolved, settings)
             case Path.LINEAR:

@@ -88,9 +88,10 @@ def plan_linear_engine(X: Any, groups: Floats, outputs: int, device: str | None)
 
 
 class Path(enum.Enum):
-    """The five ways to solve a problem, each with the name that `verbose` gives it."""
+    """The six ways to solve a problem, each with the name that `verbose` gives it."""
 
     PAIRWISE = "the pairwise driver"  # solvers/pairwise.py
+    TINY = "the tiny-problem solver"  # solvers/small.py
     SMALL = "the small-problem solver"  # solvers/small.py
     LINEAR = "the linear solver"  # solvers/linear/
     DEVICE = "the device engine"  # solvers/on_device.py
@@ -114,6 +115,7 @@ class _Facts(NamedTuple):
 
     solver: str
     uses_device: bool
+    are_tiny: bool  # whether the problems are many and tiny, and share most of the kernel matrix
     largest_small: int  # the most variables of a problem that is solved as one block
     repays_small: bool  # whether the small problems repay compiling a program for them
     fewest_linear: float  # the variables from which the linear solver beats pair steps
@@ -134,6 +136,11 @@ _PATHS: tuple[tuple[Path, Callable[[_Facts, DualProblem], bool], str], ...] = (
         Path.PAIRWISE,
         lambda fit, problem: fit.solver == "pairwise",
         "`solver` or `selection` asks for one pair at a time",
+    ),
+    (
+        Path.TINY,
+        lambda fit, problem: fit.are_tiny and not fit.uses_device,
+        "there are many, and each would leave most of a working set empty",
     ),
     (
         Path.SMALL,
@@ -188,14 +195,25 @@ def _fewest_linear(source: Source, uses_device: bool) -> float:
     return float(_VARIABLES_PER_COLUMN * X.shape[1])
 
 
+def _are_tiny(source: Source, sizes: list[int], budget: int) -> bool:
+    """Whether to store the whole kernel matrix, and solve the problems from it many to a call."""
+    if 2 * len(sizes) < HOST_DRIVERS.pair_batch or max(sizes) > HOST_DRIVERS.pair_sizes[-1]:
+        return False
+    # Lookups use 32-bit indices.
+    most = min(sum(size**2 for size in sizes), budget // 8, 2**31 - 1)
+    return source.can_cache and source.exact.is_symmetric and source.count**2 <= most
+
+
 def plan_fit(source: Source, problems: list[DualProblem], settings: Settings) -> list[Stage]:
     """Return the stages that may be needed to solve the problems, in the order of trying them."""
     largest = blocks.largest_whole_problem(source.exact)
-    small = sum(len(problem.sample) <= largest for problem in problems)
+    sizes = [len(problem.sample) for problem in problems]
+    small = sum(size <= largest for size in sizes)
     uses_device = uses_device_engine(source, settings)
     fit = _Facts(
         solver=settings.solver,
         uses_device=uses_device,
+        are_tiny=_are_tiny(source, sizes, settings.cache_bytes),
         largest_small=largest,
         repays_small=small >= min(_FEWEST_SMALL, len(problems)) or source.is_linear,
         fewest_linear=_fewest_linear(source, uses_device),

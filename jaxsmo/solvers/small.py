@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsmo._util.arrays import Floats
+from jaxsmo._util.arrays import Floats, fitting
 from jaxsmo._util.threads import free_cores, mapper
 from jaxsmo.engines import blocks, tiny
 from jaxsmo.engines.cpu.sharing import stored_if_cheaper
 from jaxsmo.engines.source import Source
+from jaxsmo.engines.stored_dots import with_stored_values
 from jaxsmo.engines.tuning import HOST_DRIVERS
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import AIM, Solution, conclude_from_fresh_errors, unstacked
@@ -58,6 +59,28 @@ def solve(
 
     with mapper(min(threads, len(jobs))) as each:
         return {number: end for ends in each(solve_calls, jobs) for number, end in ends.items()}
+
+
+def solve_tiny(
+    source: Source, problems: dict[int, DualProblem], settings: Settings
+) -> dict[int, Solution]:
+    """Solve many tiny problems from one stored matrix, by a program that suits every kernel."""
+    nothing, numbers = np.zeros(0, np.intp), iter(problems)
+    elements = [tiny.Element(None, problem, nothing) for problem in problems.values()]
+    size = fitting(max(len(p.sample) for p in problems.values()), HOST_DRIVERS.pair_sizes)
+    calls = tiny.solve(
+        with_stored_values(source),
+        elements,
+        size,
+        settings.tol,
+        _step_limit(size, settings),
+        count=HOST_DRIVERS.pair_batch,
+        threads=free_cores(source.workers),
+    )
+    ends: dict[int, Solution] = {}
+    for results in calls:
+        ends |= settings.published({next(numbers): end for end, _ in results})
+    return ends
 
 
 def solve_and_score(

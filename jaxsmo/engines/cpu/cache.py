@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo._util.arrays import Floats, Indices, aligned, bucket, padded, slices
+from jaxsmo._util.threads import free_cores, mapper
 from jaxsmo.core.loops import at, write
 from jaxsmo.engines.cpu.dense import DenseGram
 from jaxsmo.engines.cpu.store import (
@@ -28,6 +29,8 @@ _CALL_COLUMNS, _CALL_PAGES = 4096, 8
 _STRIDE = 4
 # Of the columns that enter a block, this share never moves and so is not needed for the update.
 _WASTED_SHARE = 0.2
+# Up to so many rows are quicker to pick out of each column than their whole pages are to sum.
+_GATHERED_ROWS = 128
 
 
 @as_one_kernel
@@ -66,9 +69,9 @@ class CachedGram(SquareGram):
         self._store = aligned((length + SIDE, _PAGE), self.dtype)  # the last pages hold a block
         self.capacity = min(length // self._pages, len(rows))
         self._by_slot = self._store[: self.capacity * self._pages].reshape(-1, self._pages * _PAGE)
-        self._place = np.zeros(rows[-1] + 1, np.intp)
+        self._place = np.zeros(rows.max() + 1, np.intp)
         self._place[rows] = np.arange(len(rows))
-        self._slot = np.full(rows[-1] + 1, -1)  # where each column is stored, if it is
+        self._slot = np.full(rows.max() + 1, -1)  # where each column is stored, if it is
         self._filled = 0
 
     def fetch(self, columns: Indices) -> None:
@@ -85,9 +88,10 @@ class CachedGram(SquareGram):
             self.fetch(self.rows)
             return
         count, (height, width) = len(self.rows), CPU_TILES.strip
-        # Rows of whole pages compete for the same cache sets, so they are transposed from a copy.
-        staged = np.empty((height, width + 16), self.dtype)
-        for strip in slices(count, height):
+
+        def fill_strip(strip: slice) -> None:
+            # Rows of whole pages compete for the same cache sets, so a copy is transposed.
+            staged = np.empty((height, width + 16), self.dtype)
             rest = slice(strip.start, count)
             self.source.columns(self.rows[strip], self.rows[rest], self._by_slot[strip, rest])
             for first in range(strip.stop, count, width):
@@ -95,6 +99,11 @@ class CachedGram(SquareGram):
                 values = staged[:, : piece.stop - first]
                 values[:] = self._by_slot[strip, piece]
                 self._by_slot[piece, strip] = values.T
+
+        # While one thread copies values into new memory, another's matrix product has the cores.
+        strips = list(slices(count, height))
+        with mapper(min(free_cores(self.backend.workers), len(strips))) as each:
+            list(each(fill_strip, strips))
         self._filled, self._slot[self.rows] = count, np.arange(count)
 
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
@@ -130,9 +139,11 @@ class CachedGram(SquareGram):
     def _read(self, product: MatVec) -> Floats:
         """Return a product whose columns are all stored."""
         rows, columns, weights = product
-        places = self._place[rows]
+        places, slots = self._place[rows], self._slot[columns]
+        if len(rows) <= _GATHERED_ROWS:
+            values = self._store.take(slots[:, None] * (self._pages * _PAGE) + places)
+            return np.asarray(np.einsum("c,cr->r", weights, values))
         wanted = np.flatnonzero(np.bincount(places // _PAGE))
-        slots = self._slot[columns]
         order = np.argsort(slots)
         results = []
         for items in slices(len(order), _CALL_COLUMNS):

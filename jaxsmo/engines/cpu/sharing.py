@@ -6,6 +6,9 @@ Only expensive values are cached. Cheap ones, and all values on an accelerator, 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxsmo._util.arrays import Indices
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.engines.source import Source
 from jaxsmo.engines.tuning import CPU_COSTS, HOST_DRIVERS
@@ -57,6 +60,17 @@ def share_values(
     return SharedValues(alone, threads, lambda one: cache_for(one, budget // threads), True)
 
 
+def _by_first_use(rows: Indices, problems: list[DualProblem]) -> Indices:
+    """Order rows by the first problem that has them, which puts those of a class side by side.
+
+    A pair of classes then reads two runs of each stored column, in place of scattered values.
+    """
+    first = np.zeros(rows[-1] + 1, np.intp)
+    for number in reversed(range(len(problems))):
+        first[problems[number].sample] = number
+    return rows[first[rows].argsort(kind="stable")]
+
+
 def stored_if_cheaper(
     source: Source, problems: list[DualProblem], values: int, budget: int
 ) -> Gram:
@@ -70,8 +84,9 @@ def stored_if_cheaper(
     # rows are the exception, because the inner loop computes just the values that it needs.
     is_in_order = not gram.is_narrow and all(len(p.sample) >= len(rows) for p in problems)
     if values * (gram.cost - (0 if is_in_order else CPU_COSTS.gather)) - storing > CPU_COSTS.call:
-        cache = CachedGram(gram, rows, budget)
+        cache = CachedGram(gram, _by_first_use(rows, problems), budget)
         if cache.capacity == len(rows):
             cache.fill()
+            source.stored = cache if source.keeps_stored and len(rows) == source.count else None
             return cache
     return gram

@@ -1,0 +1,72 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+from sklearn import svm
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics.pairwise import laplacian_kernel
+
+import jaxsmo
+from jaxsmo.engines.cpu.cache import CachedGram
+from jaxsmo.models.multiclass import rows_of_pairs
+from jaxsmo.solvers import small
+from tests.spies import spy
+
+TOL = 1e-7
+RANDOM = np.random.default_rng(0)
+LABELS = RANDOM.permutation(np.repeat(np.arange(13), RANDOM.integers(6, 15, 13)))
+X = RANDOM.normal(size=(len(LABELS), 13)) + 2 * np.eye(13)[LABELS] + 5
+WEIGHT = RANDOM.uniform(0.5, 2, len(LABELS))
+
+
+@given(st.integers(2, 30), st.integers(0, 2**32 - 1))
+def test_the_rows_of_pairs_are_listed_in_order(classes, seed):
+    labels = np.random.default_rng(seed).integers(0, classes, 40)
+    pairs = itertools.combinations(range(classes), 2)
+    expected = [row for pair in pairs for row, label in enumerate(labels) if label in pair]
+    assert rows_of_pairs(labels, classes).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "rows"),
+    [
+        ("SVC", {"class_weight": {0: 3.0}}, X),
+        ("SVC", {"kernel": "linear"}, X),
+        ("SVC", {"kernel": "laplacian", "gamma": 0.1}, X),
+        ("SVC", {}, sparse.csr_matrix((X - 5).clip(0))),
+        ("NuSVC", {"nu": 0.2}, X),
+    ],
+)
+def test_tiny_pairs_match_scikit_learn(name, options, rows, monkeypatch):
+    calls = spy(monkeypatch, small, "solve_tiny")
+    options = {"gamma": 0.05, "tol": TOL, "decision_function_shape": "ovo"} | options
+    ours = getattr(jaxsmo, name)(**options).fit(rows, LABELS, WEIGHT)
+    if options.get("kernel") == "laplacian":
+        options["kernel"] = lambda A, B: laplacian_kernel(A, B, gamma=0.1)
+    theirs = getattr(svm, name)(**options).fit(rows, LABELS, WEIGHT)
+    assert len(calls) == 1 and ours.converged_
+    np.testing.assert_allclose(
+        ours.decision_function(rows), theirs.decision_function(rows), atol=1e-3
+    )
+    np.testing.assert_array_equal(ours.support_, theirs.support_)
+
+
+def test_tiny_pairs_stop_at_max_iter():
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        model = jaxsmo.SVC(max_iter=3).fit(X, LABELS)
+    assert (model.n_iter_ == 3).all()
+
+
+def test_calibration_reads_the_same_scores_from_a_stored_matrix(monkeypatch):
+    random, y = np.random.default_rng(1), np.arange(360) % 3
+    rows = random.normal(size=(360, 400)) + 3 * np.eye(3, 400)[y]
+    reads = spy(monkeypatch, CachedGram, "_read")
+    recomputed = jaxsmo.SVC(probability=True, tol=TOL, cache_size=0.01).fit(rows, y)
+    assert not reads
+    stored = jaxsmo.SVC(probability=True, tol=TOL).fit(rows, y)
+    assert len(reads) == 3 * 5
+    np.testing.assert_allclose(stored.probA_, recomputed.probA_, atol=1e-5)
+    np.testing.assert_allclose(stored.probB_, recomputed.probB_, atol=1e-5)
