@@ -3,8 +3,9 @@
 Names load on first use, so importing the package imports neither JAX nor scikit-learn.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from jaxsmo._util.imports import imported as _imported
 
 __version__ = "0.1.0"
 
@@ -79,9 +80,9 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return importlib.import_module(f"jaxsmo.{_MODULES[name]}")
+        return _imported(_MODULES[name])
     if name in _HOMES:
-        return getattr(importlib.import_module(f"jaxsmo.{_HOMES[name]}"), name)
+        return getattr(_imported(_HOMES[name]), name)
     raise AttributeError(f"module 'jaxsmo' has no attribute {name!r}")
 
 

@@ -18,6 +18,8 @@ _CACHE_SETTINGS = ("JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE", 
 
 def _environment(cache: str | None) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _CACHE_SETTINGS}
+    # The peers' bytecode was written when they were installed, and a checkout's is on first use.
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
     own = {"XDG_CACHE_HOME": cache} if cache else {"JAXSMO_NO_CACHE": "1"}
     # joblib tidies up aloud after a cut-off.
     return inherited | own | {"PYTHONWARNINGS": "ignore:resource_tracker"}

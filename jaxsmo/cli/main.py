@@ -1,7 +1,6 @@
 """The entry point: sets the process up, runs a command, and turns mistakes into one line."""
 
 import gc
-import importlib
 import io
 import os
 import signal
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from jaxsmo._util.imports import imported
 from jaxsmo.cli.arguments import parse
 
 # The shell's conventions for a process ended by a signal, and by a reader that has gone away.
@@ -30,17 +30,13 @@ def _terminate(number: int, _: object) -> NoReturn:
 
 def _import_command(name: str) -> Any:
     if "jax" in sys.modules:  # called from a program, whose settings are its own
-        return importlib.import_module(f"jaxsmo.cli.{name}")
+        return imported(f"cli.{name}")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # The libraries' objects live to the end, so the collector would walk them again and again.
-    gc.disable()
-    try:
-        return importlib.import_module(f"jaxsmo.cli.{name}")
-    finally:
-        gc.freeze()
-        gc.enable()
+    command = imported(f"cli.{name}")
+    gc.freeze()  # The libraries' objects live to the end, so the collector need never walk them.
+    return command
 
 
 def _say(kind: str, message: object) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from scipy import sparse
@@ -19,8 +19,10 @@ from jaxsmo.gram.remote import accelerator_of
 from jaxsmo.gram.sources import AnyKernel
 from jaxsmo.kernels import Kernel, Linear
 from jaxsmo.models.expansion import Expansion, Term
-from jaxsmo.pure.fitted import Fit, from_expansion
 from jaxsmo.runtime.backend import Backend
+
+if TYPE_CHECKING:
+    from jaxsmo.pure.fitted import Fit
 
 
 @dataclass
@@ -80,11 +82,13 @@ class Predictor(BaseEstimator):  # type: ignore[misc]
         (coef.data if is_sparse(coef) else coef).flags.writeable = False
         return coef
 
-    def as_fit(self) -> Fit:
+    def as_fit(self) -> "Fit":
         """Return the model as a `Fit`, whose scores JAX can differentiate, `jit` and `vmap`.
 
         One-vs-one has a score for each pair of classes. The precision is JAX's current one.
         """
+        from jaxsmo.pure.fitted import from_expansion  # It loads parts of JAX that no fit needs.
+
         check_is_fitted(self)
         # A model that was read from LIBSVM's text has no record of its fit.
         return from_expansion(
