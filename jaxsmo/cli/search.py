@@ -27,7 +27,7 @@ _NUS = [0.05, 0.1, 0.2, 0.35, 0.5]
 _TUBE = 0.1
 
 
-def _ladder(unit: float, lowest: int, highest: int) -> list[float]:
+def _powers(unit: float, lowest: int, highest: int) -> list[float]:
     """Return the power of two nearest to `unit`, times a range of powers of `_STEP`."""
     centre = 2.0 ** round(np.log2(unit))
     return [centre * _STEP**power for power in range(lowest, highest + 1)]
@@ -39,13 +39,13 @@ def _default_axes(svm: Any, X: Any, target_unit: float) -> Axes:
     if hasattr(svm, "C"):
         # Linear fits and regressions gain little from a large C, and are slow with one.
         powers = (-3, 2) if is_linear else (0, 4) if is_classifier(svm) else (-1, 3)
-        axes["C"] = _ladder(target_unit / 2, *powers)
+        axes["C"] = _powers(target_unit / 2, *powers)
     else:
         axes["nu"] = _NUS
     if svm.kernel in ("rbf", "laplacian", "chi2", "poly", "sigmoid"):
         unit = float(vars(make_kernel(SVC(), X, np.ones(X.shape[0])))["gamma"])
         # The values of a polynomial kernel grow without bound with gamma.
-        axes["gamma"] = _ladder(unit, -3, 0 if svm.kernel in ("poly", "sigmoid") else 1)
+        axes["gamma"] = _powers(unit, -3, 0 if svm.kernel in ("poly", "sigmoid") else 1)
     return axes
 
 

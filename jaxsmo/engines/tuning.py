@@ -18,7 +18,7 @@ class Tuning(NamedTuple):
     whole: int  # the largest problem that is one working set
     grain: int  # a working set is a multiple of this
     working_sets: tuple[tuple[int, int], ...]  # from so many variables on, this size
-    lanes: int  # working sets that are solved side by side
+    side_by_side: int  # working sets that are solved side by side
     pace: Pace
     pace_of_few: Pace | None  # for a batch of so few problems that steps and launches set its time
     tile_height: int  # rows
@@ -38,7 +38,7 @@ CPU = Tuning(
     whole=1536,
     grain=32,
     working_sets=((0, 512), (20_000, 1024), (40_000, 2048)),
-    lanes=1,
+    side_by_side=1,
     pace=Pace(0.15, 20_000, 0),
     pace_of_few=None,
     tile_height=1024,
@@ -58,7 +58,7 @@ ACCELERATOR = Tuning(
     whole=1024,
     grain=128,
     working_sets=((0, 1024),),
-    lanes=128,
+    side_by_side=128,
     pace=Pace(0.15, 512, 0),
     pace_of_few=Pace(0.25, 352, 32),
     tile_height=65536,

@@ -94,7 +94,7 @@ def _solver(target: Target) -> Callable[[Data, Work], Point]:
             if not any(jax.tree.leaves(is_batched[0])):
                 # Problems over the same rows and kernel join one batch, which shares its values.
                 ends = into_one_batch(partial(solver, data), count, is_batched[1], work)
-            elif target.tuning.lanes == 1:
+            elif target.tuning.side_by_side == 1:
                 ends = lax.map(partial(one, solver), batches)
             else:
                 # Side by side, each problem would store a kernel matrix of its own, so none does.

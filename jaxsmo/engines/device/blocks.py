@@ -70,7 +70,7 @@ def _launched(blocks: Blocks) -> tuple[Array, Array]:
 
 @_launched.def_vmap
 def _(count: int, is_batched: list[Any], blocks: Blocks) -> tuple[Any, Any]:
-    """Put the lanes of a caller's `vmap` into the same launch."""
+    """Put the elements of a caller's `vmap` into the same launch."""
     return into_one_batch(_launched, count, is_batched[0], blocks), (True, True)
 
 

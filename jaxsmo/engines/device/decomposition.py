@@ -1,7 +1,7 @@
 """SMO by decomposition for a batch of problems, with every choice made on the device.
 
 A round picks a working set for each open problem, solves them, and updates the active scores. When
-no problem gains from more rounds, `review` undoes the shrinking and gives the verdicts.
+no problem gains from more rounds, `verify` undoes the shrinking and gives the verdicts.
 """
 
 from functools import partial
@@ -20,7 +20,7 @@ from jaxsmo.engines.device.blocks import Blocks, solve_blocks
 from jaxsmo.engines.device.layout import Layout
 from jaxsmo.engines.device.newton import newton_step
 from jaxsmo.engines.device.products import picked, product
-from jaxsmo.engines.device.review import Check, review
+from jaxsmo.engines.device.verification import Check, verify
 from jaxsmo.engines.device.state import (
     Batch,
     State,
@@ -124,13 +124,13 @@ def descend(values: Values, layout: Layout, batch: Batch, state: State, rounds: 
 
     def take_round(carried: tuple[Array, State]) -> tuple[Array, State]:
         left, state = carried
-        if len(state.beta) <= layout.lanes:
+        if len(state.beta) <= layout.side_by_side:
             return left - 1, _take_round(values, layout, batch, state)
-        # The first open problems fill the lanes, so that a finished one costs nothing more.
-        lanes = lax.top_k(state.is_descending.astype(jnp.float32), layout.lanes)[1]
-        own = jax.tree.map(lambda field: rows_of(field, lanes), (batch, state))
+        # The first open problems take the round, so that a finished one costs nothing more.
+        chosen = lax.top_k(state.is_descending.astype(jnp.float32), layout.side_by_side)[1]
+        own = jax.tree.map(lambda field: rows_of(field, chosen), (batch, state))
         ends = _take_round(values, layout, *own)
-        return left - 1, jax.tree.map(lambda old, new: old.at[lanes].set(new), state, ends)
+        return left - 1, jax.tree.map(lambda old, new: old.at[chosen].set(new), state, ends)
 
     def goes_on(carried: tuple[Array, State]) -> Array:
         return (carried[0] > 0) & carried[1].is_descending.any()
@@ -143,7 +143,7 @@ def solve(values: Values, check: Check, layout: Layout, batch: Batch) -> State:
 
     def cycle(state: State) -> State:
         state = descend(values, layout, batch, state, np.iinfo(np.int32).max)
-        return review(values, check, layout, batch, state)
+        return verify(values, check, layout, batch, state)
 
     first = begin(layout, batch)
     return lax.while_loop(lambda state: (state.status == Status.RUNNING).any(), cycle, first)

@@ -25,10 +25,10 @@ _VECTOR = 4
 
 
 class _Registers(Whole):
-    """The vectors of one `lane`, in registers. `shared` is memory for one vector of each dtype."""
+    """The vectors of one `block`, in registers. `shared` is memory for one vector of each dtype."""
 
-    def __init__(self, lane: Array, size: int, shared: dict[str, Any]) -> None:
-        self.lane, self._size, self._shared = lane, size, shared
+    def __init__(self, block: Array, size: int, shared: dict[str, Any]) -> None:
+        self.block, self._size, self._shared = block, size, shared
         self._copied: dict[str, Array] = {}
         self._layout = plgpu.Layout.WG_STRIDED(
             (size,), vec_size=np.gcd(_VECTOR, size // _THREADS).item()
@@ -42,8 +42,8 @@ class _Registers(Whole):
         return vector
 
     def constant(self, reference: Any) -> Array:
-        """Load the lane's vector from a batch. Its elements can then be read from memory."""
-        vector = self.load(reference.at[self.lane])
+        """Load the block's vector from a batch. Its elements can then be read from memory."""
+        vector = self.load(reference.at[self.block])
         self._constants.append((vector, reference))
         return vector
 
@@ -54,7 +54,7 @@ class _Registers(Whole):
     def read(self, vector: Array, index: Array) -> Array:
         for constant, reference in self._constants:
             if constant is vector:
-                element: Array = reference[self.lane, index]
+                element: Array = reference[self.block, index]
                 return element
         # Only one thread holds the element, so the vector goes through shared memory.
         shared = self._shared[name := vector.dtype.name]
@@ -77,8 +77,8 @@ class _Square(Matrix):
 
     def row(self, memo: Any, i: Array) -> Row:
         K, span = self.rows
-        values = span.load(K.at[span.lane, i])
-        return lambda cut: values if cut.first is None else K[span.lane, i, cut.first]
+        values = span.load(K.at[span.block, i])
+        return lambda cut: values if cut.first is None else K[span.block, i, cut.first]
 
 
 def launch(
@@ -89,24 +89,24 @@ def launch(
 
     def kernel(K: Any, *references: Any, **shared: Any) -> None:
         diagonal, lower, upper, first, start, errors, numbers, max_steps, beta, steps = references
-        lane = lax.axis_index("lane")
-        span = _Registers(lane, size, shared)
-        groups = [span.constant(first), span.load(first.at[lane]) ^ 1] if has_two else [None]
-        floor, *scaled = (numbers[lane, k] for k in range(numbers.shape[1]))
+        block = lax.axis_index("block")
+        span = _Registers(block, size, shared)
+        groups = [span.constant(first), span.load(first.at[block]) ^ 1] if has_two else [None]
+        floor, *scaled = (numbers[block, k] for k in range(numbers.shape[1]))
         tol, unit, *margin = scaled or (None, None)
         lower, upper = span.constant(lower), span.constant(upper)
         own = DualProblem(None, lower, upper, None, groups, None, unit, margin)
-        position = Position(span.load(start.at[lane]), span.load(errors.at[lane]))
+        position = Position(span.load(start.at[block]), span.load(errors.at[block]))
         matrix = _Square((K, span), span.constant(diagonal))
-        end = descend(matrix, own, Goal(tol, floor, max_steps[lane]), position, span)
-        beta[lane, :], steps[lane] = end.beta, end.steps
+        end = descend(matrix, own, Goal(tol, floor, max_steps[block]), position, span)
+        beta[block, :], steps[block] = end.beta, end.steps
 
     call = plgpu.kernel(
         kernel,
         out_type=jax.eval_shape(lambda: (problem.start, goal.max_steps)),
         scratch_types={x.dtype.name: plgpu.SMEM((size,), x.dtype) for x in (problem.start, errors)},
         grid=(count,),
-        grid_names=("lane",),
+        grid_names=("block",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         interpret=interpret,
     )

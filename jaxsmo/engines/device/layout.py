@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
     target: Target
     size: int  # of a working set
-    lanes: int  # working sets in a round
+    side_by_side: int  # working sets in a round
     pace: Pace
     tile: Tile
     shrinks: bool
@@ -39,7 +39,7 @@ def tile_for(tuning: Tuning, length: int, dtype: Any, column_size: int = 0) -> T
     height = length if column_size else min(tuning.tile_height, length)
     taken = column_size or height
     width = min(tuning.tile_width, max(bucket(budget // taken + 1, 1) // 2, _NARROWEST))
-    return Tile(height, width, min(max(budget // (taken * width), 1), tuning.lanes))
+    return Tile(height, width, min(max(budget // (taken * width), 1), tuning.side_by_side))
 
 
 def lay_out(
@@ -53,8 +53,8 @@ def lay_out(
     else:
         size = max(size for fewest, size in tuning.working_sets if variables >= fewest)
     tile = tile_for(tuning, length, values.dtype, values.column_size)
-    lanes = min(max(tuning.tile_values // values.block_size(size), 1), tuning.lanes)
-    return Layout(target, size, lanes, pace, tile, shrinks=may_shrink and length > tile.height)
+    side_by_side = min(max(tuning.tile_values // values.block_size(size), 1), tuning.side_by_side)
+    return Layout(target, size, side_by_side, pace, tile, shrinks=may_shrink and length > tile.height)
 
 
 def work_per_value(kernel: Kernel, width: int) -> float:

@@ -58,14 +58,14 @@ class State(NamedTuple):
     pause: Array  # () the step at which the next check is due whatever the gap
     aim: Array  # () the batch's, less the rounding that checks have found
     slack: Array  # () shrinking is undone at this multiple of the aim
-    is_descending: Array  # () whether rounds have more to give before the next review
+    is_descending: Array  # () whether rounds have more to give before they are verified
     rounding: Array  # () the uncertainty of the gap at the last check
     failures: Array  # () checks that found rounding in the way
     status: Array  # () a `Status` code
 
 
 def begin(layout: Layout, batch: Batch) -> State:
-    """Return the state before the first review, which computes the scores of the start."""
+    """Return the state before the first `verify`, which computes the scores of the start."""
     beta, groups = batch.problem.start, batch.problem.margin
     scores, zero = jnp.zeros(batch.rows.shape, beta.dtype), jnp.zeros(len(beta), beta.dtype)
     count = jnp.zeros(len(beta), jnp.int32)

@@ -14,7 +14,7 @@ from jaxsmo.core.loops import when
 from jaxsmo.engines.device.decomposition import descend
 from jaxsmo.engines.device.layout import Layout, lay_out, tile_for
 from jaxsmo.engines.device.products import product
-from jaxsmo.engines.device.review import review, solution_of
+from jaxsmo.engines.device.verification import verify, solution_of
 from jaxsmo.engines.device.sharding import ByRows, on_devices
 from jaxsmo.engines.device.state import Batch, State, begin, gap_unit
 from jaxsmo.engines.device.supply import Supply
@@ -54,10 +54,10 @@ def _stretch(
     def advance(values: Any, batch: Batch, state: State, rounds: Array) -> tuple[State, Progress]:
         fast, exact = values
         state = descend(fast, layout, batch, state, rounds[0])
-        reviewed = partial(review, fast, partial(_check, exact, layout), layout, batch)
+        verified = partial(verify, fast, partial(_check, exact, layout), layout, batch)
         is_cut_off = state.is_descending
         is_waiting = ~is_cut_off.any() & (state.status == Status.RUNNING).any()
-        state = when(is_waiting, reviewed, state)
+        state = when(is_waiting, verified, state)
         unit = gap_unit(batch, state)
         gap = state.summary.ends.gap / jnp.where(unit > 0, unit, 1)
         return state, Progress(state.status, gap, is_cut_off)
@@ -89,7 +89,7 @@ class Run:
         is_split = not isinstance(values.fast, ByRows)
         devices = len(backend.devices) if is_split else 1
         share = -(-len(problems) // devices)
-        count = devices * min(bucket(share, 1), rounded_up(share, target.tuning.lanes * 16))
+        count = devices * min(bucket(share, 1), rounded_up(share, target.tuning.side_by_side * 16))
         # Problems are dealt to the devices in turn, so that each gets as many.
         self._places = np.arange(count).reshape(devices, -1).T.ravel()[: len(problems)]
         problem = self._stacked(count, length, np.float64 if backend.has_float64 else np.float32)
@@ -133,7 +133,7 @@ class Run:
         return [beta[place].reshape(self._copies, -1)[:, :used].ravel() for place, used in places]
 
     def advance(self, rounds: int) -> Progress:
-        """Take up to so many rounds, and a review if one is due. Return each problem's progress."""
+        """Take up to so many rounds, and verify if that is due. Return the progress."""
         allowed = np.full(len(self._batch.tol), rounds, np.int32)
         arguments = self._values, self._batch, self._state, allowed
         self._state, progress = self._backend.run(_stretch, *arguments, **self._static)

@@ -67,7 +67,7 @@ def _in_doubt(dtype: Any, batch: Batch, state: State) -> tuple[State, Array, Arr
 
 
 def solution_of(batch: Batch, state: State) -> Solution:
-    """Judge a reviewed state, of one problem or of a batch."""
+    """Judge a verified state, of one problem or of a batch."""
     return conclude(
         batch.problem,
         state.beta,
@@ -105,7 +105,7 @@ def _judged(dtype: Any, layout: Layout, batch: Batch, state: State, is_due: Arra
     return shrunk(batch, state, dtype) if layout.shrinks else state
 
 
-def review(values: Values, check: Check, layout: Layout, batch: Batch, state: State) -> State:
+def verify(values: Values, check: Check, layout: Layout, batch: Batch, state: State) -> State:
     """Make every score current, and end the problems that pass the check or meet a limit."""
     state = _unshrunk(values, layout, batch, state)
     state, is_due, in_doubt = each(partial(_in_doubt, values.dtype))(batch, state)
