@@ -93,12 +93,12 @@ class Window(NamedTuple):
         return lax.div(self.first, jnp.int32(self.width))
 
     def __call__(self, tree: AnyArray, /) -> AnyArray:
-        def cut(array: Array) -> Array:
+        def window(array: Array) -> Array:
             return lax.dynamic_slice_in_dim(
                 array, self.first, self.width, array.ndim - 1, allow_negative_indices=False
             )
 
-        return tree if self.first is None else jax.tree.map(cut, tree)
+        return tree if self.first is None else jax.tree.map(window, tree)
 
 
 Measure = Callable[[Window], Array]
@@ -112,17 +112,17 @@ def _neutral(kind: str, dtype: Any) -> Any:
     return dtype.type({"max": -np.inf if is_float else 0, "min": np.inf, "sum": 0}[kind])
 
 
-class Whole:
+class Vectors:
     """Passes over all the variables at once.
 
     The pair loop touches its vectors only through these methods, so that subclasses can run it
     where vectors are stored differently.
     """
 
-    def index(self, cut: Window, like: Array) -> Array:
-        """Return the numbers of the variables in `cut`, as integers as wide as `like`."""
+    def index(self, window: Window, like: Array) -> Array:
+        """Return the numbers of the variables in `window`, as integers as wide as `like`."""
         index = jnp.arange(like.size, dtype=f"int{8 * like.dtype.itemsize}")
-        return index if cut.first is None else index + cut.first
+        return index if window.first is None else index + window.first
 
     def read(self, vector: Array, index: Array) -> Array:
         """Return one variable's entry."""
@@ -160,7 +160,7 @@ class Whole:
         return lax.while_loop(goes_on, body, state)
 
 
-class Paired(Whole):
+class Paired(Vectors):
     """Passes over an even number of variables, with reductions that suit any program on a CPU."""
 
     def reduce(self, kind: str, measure: Measure) -> Array:
@@ -177,7 +177,7 @@ class Paired(Whole):
         return combine(*halves)
 
 
-class Span(Whole):
+class Windowed(Vectors):
     """Passes over the variables from `first` to `stop`, which are multiples of `WINDOW`."""
 
     def __init__(self, first: AnyArray, stop: AnyArray) -> None:
@@ -195,15 +195,17 @@ class Span(Whole):
         return write(vector, value, index)
 
     def fill(self, old: Array, compute: Callable[[Window, Array], AnyArray]) -> Array:
-        return self.loop(lambda cut, array: write(array, compute(cut, cut(array)), cut.first), old)
+        return self.loop(
+            lambda window, array: write(array, compute(window, window(array)), window.first), old
+        )
 
     def reduce(self, kind: str, measure: Measure) -> Array:
-        def add_window(cut: Window, total: Array) -> Array:
-            return _COMBINATIONS[kind](total, getattr(measure(cut), kind)())
+        def add_window(window: Window, total: Array) -> Array:
+            return _COMBINATIONS[kind](total, getattr(measure(window), kind)())
 
         dtype = jax.eval_shape(lambda: measure(Window(self.first))).dtype
         total: Array = self.loop(add_window, _neutral(kind, dtype))
         return total
 
 
-ALL = Whole()
+ALL = Vectors()

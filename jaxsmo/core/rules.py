@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices, Mask
-from jaxsmo.core import scores
+from jaxsmo.core import selection
 from jaxsmo.qp import optimality
 from jaxsmo.qp.problem import DualProblem
 
@@ -61,7 +61,7 @@ def _worst_violator(view: View) -> tuple[int, Floats]:
     """Return the variable that most needs to rise, and its slope towards each partner."""
     masks = optimality.masks(view.problem, view.beta)
     low = optimality.extremes(view.errors, masks).low
-    i = int(scores.violations(view.errors, masks, low).argmax())
+    i = int(selection.violations(view.errors, masks, low).argmax())
     return i, view.errors[i] - view.errors - masks.low[view.group(i)]
 
 
@@ -84,7 +84,10 @@ class SecondOrder(Rule):
     def pairs(self, view: View) -> Iterator[Pair]:
         while True:
             i, slope = _worst_violator(view)
-            yield i, int(scores.gains(slope, view.row(i), view.diagonal, view.diagonal[i]).argmax())
+            yield (
+                i,
+                int(selection.gains(slope, view.row(i), view.diagonal, view.diagonal[i]).argmax()),
+            )
             if not view.moved:
                 return
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray
-from jaxsmo.core.loops import ALL, Whole, Window
+from jaxsmo.core.loops import ALL, Vectors, Window
 from jaxsmo.qp.problem import DualProblem
 
 # Gives a window of one variable's kernel values.
@@ -42,13 +42,13 @@ def move_pair(
     )
 
 
-def _cut(values: Array, cut: Window) -> AnyArray:
-    return cut(values)
+def _in_window(values: Array, window: Window) -> AnyArray:
+    return window(values)
 
 
 def as_row(values: AnyArray) -> Row:
     """Return the `Row` of (m,) values. It may be an argument of a jitted function."""
-    return jax.tree_util.Partial(_cut, values)  # type: ignore[no-untyped-call]
+    return jax.tree_util.Partial(_in_window, values)  # type: ignore[no-untyped-call]
 
 
 def entry(row: Row, index: Array) -> Array:
@@ -63,14 +63,14 @@ def take_step(
     pair: tuple[Array, Array],
     rows: tuple[Row, Row],
     slope: Array | None = None,
-    span: Whole = ALL,
+    vectors: Vectors = ALL,
 ) -> tuple[Array, Array]:
     """Move weight from j to i, given their kernel rows; return the new β and errors.
 
     `slope` is the error of i less that of j, if the caller knows it; zero makes no move. β may be
     wider than the errors: it then keeps its sums and bounds at its own precision.
     """
-    (i, j), (row_i, row_j), read = pair, rows, span.read
+    (i, j), (row_i, row_j), read = pair, rows, vectors.read
     slope = read(errors, i) - read(errors, j) if slope is None else slope
     curvature = entry(row_i, i) + entry(row_j, j) - 2 * entry(row_i, j)
     moved = move_pair(
@@ -81,9 +81,9 @@ def take_step(
         slope=slope.astype(beta.dtype),
         curvature=curvature.astype(beta.dtype),
     )
-    beta_i, beta_j, shift = span.once(*moved)
+    beta_i, beta_j, shift = vectors.once(*moved)
     shift = shift.astype(errors.dtype)
     return (
-        span.put(span.put(beta, j, beta_j), i, beta_i),
-        span.fill(errors, lambda cut, old: old - shift * (row_i(cut) - row_j(cut))),
+        vectors.put(vectors.put(beta, j, beta_j), i, beta_i),
+        vectors.fill(errors, lambda window, old: old - shift * (row_i(window) - row_j(window))),
     )

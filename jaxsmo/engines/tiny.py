@@ -36,7 +36,7 @@ from jaxsmo.kernels import Kernel
 from jaxsmo.qp.problem import DualProblem, stack
 from jaxsmo.qp.solution import AIM, Solution, conclude_from_fresh_errors, unstacked
 from jaxsmo.runtime.backend import Backend
-from jaxsmo.runtime.xla import as_one_kernel
+from jaxsmo.runtime.xla import as_one_routine
 
 _DISPATCH = threading.Lock()
 # Many scored rows are padded to a multiple of this. Each length is a program of its own.
@@ -118,7 +118,7 @@ def _solve_all(shared: _Shared, elements: Element, *, inner: Inner) -> tuple[Sol
 
     def together(some: Element) -> tuple[Solution, Array]:
         arguments = values(some, some.problem.sample), some.problem, magnitudes(some), tol, limit
-        ends = (as_one_kernel(run) if is_in_turn else run)(*arguments)
+        ends = (as_one_routine(run) if is_in_turn else run)(*arguments)
         return ends, (values(some, some.scored) * ends.beta[:, None]).sum(2)
 
     if not is_in_turn:

@@ -38,7 +38,10 @@ def kernel_class(cls: type[K]) -> type[K]:
 
 
 class Kernel:
-    """Base class. A subclass defines `__call__`, or `from_dots` if dot products suffice."""
+    """Base class. A subclass defines `__call__`, or `from_dots` if dot products suffice.
+
+    It needs the decorator `kernel_class`, which makes its fields the leaves of a pytree.
+    """
 
     # Moving every row by the same vector changes no value.
     is_stationary: ClassVar[bool] = False

@@ -1,4 +1,8 @@
-"""The built-in formulas. Each serves NumPy arrays and JAX arrays alike."""
+"""The built-in formulas.
+
+The solvers trust each class here to be symmetric, to serve NumPy arrays and JAX arrays alike, and
+to give the same values when the rows are padded with columns of zeros.
+"""
 
 import dataclasses
 from typing import ClassVar

@@ -17,6 +17,9 @@ class DualProblem(NamedTuple):
     rows shares it. A variable whose box is [0, 0] is left out. The decision function is
     (Σ βᵢ k(xᵢ, x) + the mean of the groups' offsets) / scale, where the scale is 1 unless
     `margin` gives one. A batch carries one more leading axis on every field.
+
+    There are m variables in g groups, and g is 1 or 2. `sample` lists its rows once, or twice in
+    the same order.
     """
 
     target: AnyArray  # (m,)
@@ -26,7 +29,7 @@ class DualProblem(NamedTuple):
     groups: AnyArray  # (g, m) boolean membership
     sample: AnyArray  # (m,) data row; regression lists each twice
     unit: AnyArray  # () the gap is reported in units of `unit + margin · offsets`
-    margin: AnyArray  # (g,) zero, except where the offsets set the scale (nu-SVC)
+    margin: AnyArray  # (g,) zero, except for nu-SVC, whose margin ρ is `margin · offsets`
 
     @property
     def row_count(self) -> int:

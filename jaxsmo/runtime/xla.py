@@ -38,7 +38,7 @@ FUSED_SUMS = Flag("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_I
 WIDE_VECTORS = Flag("xla_cpu_prefer_vector_width", 512)
 # Spreading a short loop over the cores costs more than it saves. Only some programs ask for this.
 ONE_CORE = Flag("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
-# These tags on a call have XLA compile it as one routine: see `as_one_kernel`.
+# These tags on a call have XLA compile it as one routine: see `as_one_routine`.
 ONE_KERNEL_TAGS = {"xla_cpu_small_call": True, "inlineable": False}
 
 # Whether the program that is being traced may hold such a routine.
@@ -97,7 +97,7 @@ def _reading_kernels(function: Callable[..., T]) -> Callable[..., T]:
     return reading
 
 
-def as_one_kernel(function: Callable[..., T]) -> Callable[..., T]:
+def as_one_routine(function: Callable[..., T]) -> Callable[..., T]:
     """Have a CPU compile `function`, loops and all, as one routine, within a `jitted` program.
 
     XLA does that by itself only for small loops, and otherwise dispatches each operation from a

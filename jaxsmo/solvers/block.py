@@ -1,6 +1,6 @@
 """The block driver: serves the kernel work that each problem's `Decomposition` asks for.
 
-The problems are dealt into groups, which run on threads. The problems of a group advance in step,
+The problems are dealt into batches, which run on threads. The problems of a batch advance in step,
 so that their blocks share a call and their products share kernel values.
 """
 

@@ -159,10 +159,11 @@ class Decomposition:
         # With nu-SVC the aim moves with the margin, so even the last block goes by stages.
         is_last = is_all and not self.problem.margin.any()
         size = fitting(len(places), working_set.BLOCK_SIZES)
-        floor = max(self._aim * AIM, enough * AIM if is_last else _BLOCK_PROGRESS * self.gap)
+        block_gap = enough * AIM if is_last else _BLOCK_PROGRESS * self.gap
+        stop_gap = max(self._aim * AIM, block_gap)
         limit = progress.step_limit(size, int(optimality.is_free(part, part.start).sum()))
         allowed = int(min(limit, self.settings.max_steps - self.steps))
-        block = Block(part, errors, 0.0, floor, allowed, progress.is_slow)
+        block = Block(part, errors, 0.0, stop_gap, allowed, progress.is_slow)
         solved: SolvedBlock = yield Request(block, self.is_exact)
         self.steps, self._last_steps = self.steps + solved.steps, solved.steps
         beta, new_errors = solved.beta, solved.errors
@@ -234,13 +235,14 @@ class Decomposition:
         self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
         if self.is_exact:
             scale = self.drift.scale[active.members]
-            floor = float(gap_rounding(active.problem, scale, active.beta))
+            rounding = float(gap_rounding(active.problem, scale, active.beta))
         else:
-            floor = self.drift.typical
+            rounding = self.drift.typical
         tol = self.settings.tol * self._unit
         # Going a little further is cheaper than checking every free variable in float64.
         doubt = 0.0 if self.is_exact else self.drift.usual_doubt
-        self._aim = max(AIM * tol - max(floor, doubt if doubt < _MOST_DOUBT * tol else 0.0), floor)
+        allowance = max(rounding, doubt if doubt < _MOST_DOUBT * tol else 0.0)
+        self._aim = max(AIM * tol - allowance, rounding)
         if np.isnan(self.gap) or self.gap == np.inf:
             self.status = Status.NONFINITE
 
@@ -251,7 +253,7 @@ class Decomposition:
         """
         active, problem, tol = self.active, self.problem, self.settings.tol
         beta, errors = active.beta, active.errors  # All are active after an unshrinking.
-        floor = gap_rounding(problem, self.drift.scale, beta)
+        rounding = gap_rounding(problem, self.drift.scale, beta)
         is_known = np.zeros(len(beta), bool)
         if self.status == Status.NONFINITE:
             errors[:], is_known[:] = np.nan, True
@@ -262,7 +264,7 @@ class Decomposition:
         is_bound &= is_bound.mean() <= _FEW_AT_BOUNDS
         while not is_known.all():
             self._measure()
-            limit = max(tol * self._unit, self.gap if is_cut_short else 0) - floor
+            limit = max(tol * self._unit, self.gap if is_cut_short else 0) - rounding
             bounds = self.drift.bounds()
             doubt = verify.in_doubt(errors, active.masks, bounds, limit, probe=not is_known.any())
             fresh = np.flatnonzero((doubt | is_bound) & ~is_known)
@@ -273,14 +275,22 @@ class Decomposition:
             self.drift.recomputed(fresh, exact - errors[fresh])
             errors[fresh], is_known[fresh] = exact, True
         self._measure()
-        if self.status == Status.RUNNING and (is_last or (self.is_exact and self.gap <= 4 * floor)):
+        if self.status == Status.RUNNING and (
+            is_last or (self.is_exact and self.gap <= 4 * rounding)
+        ):
             self.status = Status.ROUNDING
         solution = conclude(
-            problem, beta, errors, tol=tol, rounding=floor, steps=self.steps, otherwise=self.status
+            problem,
+            beta,
+            errors,
+            tol=tol,
+            rounding=rounding,
+            steps=self.steps,
+            otherwise=self.status,
         )
         if solution.status != Status.CONVERGED and solution.gap <= tol and self._unit:
             # Only its uncertainty kept this gap from passing, so alone it would mislead.
-            solution = solution._replace(gap=solution.gap + floor / self._unit)
+            solution = solution._replace(gap=solution.gap + rounding / self._unit)
         if solution.status == Status.RUNNING:
             active.shrink_to(is_known | (active.violations(self._ends) >= 0))
         return solution

@@ -197,8 +197,13 @@ def solve(
 ) -> list[Solution]:
     """Solve an estimator's problems in turn. The other paths verify and finish each."""
     settings.explain(str(plan_fit(source, problems, settings)[0]))
-    settings = replace(settings, solver="block", explain=ignore_progress)
-    return [driver.run(driver.start(source, problem, settings)).solution for problem in problems]
+    quiet, ends = replace(settings, solver="block", explain=ignore_progress), []
+    for number, problem in enumerate(problems):
+        state = driver.run(driver.start(source, problem, quiet))
+        if state.proposals_left <= 0:
+            settings.explain(f"the rule used up its proposals, so blocks finished problem {number}")
+        ends.append(state.solution)
+    return ends
 
 
 def _end(state: State, status: Status) -> None:

@@ -116,7 +116,7 @@ def test_a_fit_is_still_right_where_sums_go_to_the_library(monkeypatch, fit_and_
 
 
 def test_a_function_is_not_tagged_in_a_program_that_lacks_our_options():
-    function = xla.as_one_kernel(lambda A: A.sum(1))
+    function = xla.as_one_routine(lambda A: A.sum(1))
     assert "small_call" not in jax.jit(function).lower(MATRIX).as_text()
     assert "small_call" in xla.jitted(function, True, True).lower(MATRIX).as_text()
 

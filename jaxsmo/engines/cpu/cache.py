@@ -19,7 +19,7 @@ from jaxsmo.engines.cpu.store import (
 )
 from jaxsmo.engines.tuning import CPU_COSTS, CPU_TILES
 from jaxsmo.gram.base import Gram, MatVec, union
-from jaxsmo.runtime.xla import as_one_kernel
+from jaxsmo.runtime.xla import as_one_routine
 
 # Columns are stored in pages of this many values, so that no program's shape depends on n.
 _PAGE = SIDE
@@ -33,7 +33,7 @@ _WASTED_SHARE = 0.2
 _GATHERED_ROWS = 128
 
 
-@as_one_kernel
+@as_one_routine
 def _sum_pages(store: Array, firsts: Array, weights: Array, pages: Array, counts: Array) -> Array:
     """Return the weighted sum of `counts[0]` columns, on each of `counts[1]` of their pages."""
 

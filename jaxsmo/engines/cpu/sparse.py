@@ -22,11 +22,11 @@ from jaxsmo._util.arrays import (
     padded,
     row_squares,
 )
-from jaxsmo.core.loops import Span, Window, at, write_transposed
+from jaxsmo.core.loops import Window, Windowed, at, write_transposed
 from jaxsmo.engines.tuning import CPU_COSTS, CPU_TILES
 from jaxsmo.gram.sparse import Densified
 from jaxsmo.runtime.backend import Backend
-from jaxsmo.runtime.xla import as_one_kernel
+from jaxsmo.runtime.xla import as_one_routine
 
 # One pass over the running sums takes in this many non-zeros of a row.
 _STRIDE = 8
@@ -78,14 +78,14 @@ def _dots(left: SparseOperand, right: SpreadOperand, row: tuple[Array, Array]) -
     return sums
 
 
-@as_one_kernel
+@as_one_routine
 def _dots_in_turn(left: SparseOperand, right: SpreadOperand) -> Array:
     def add_strip(cut: Window, out: Array) -> Array:
         strip = lax.map(partial(_dots, left, right), cut((left.starts, left.lengths)))
         return write_transposed(out, strip, 0, cut.first)
 
     zeros = jnp.zeros((right.values.shape[1], len(left.starts)), left.data.dtype)
-    return Span(np.int32(0), left.used).loop(add_strip, zeros)
+    return Windowed(np.int32(0), left.used).loop(add_strip, zeros)
 
 
 def sparse_cost(X: Matrix) -> float:

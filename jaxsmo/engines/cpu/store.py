@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, padded
-from jaxsmo.core.loops import WINDOW, Span, Window, at, write, write_transposed
+from jaxsmo.core.loops import WINDOW, Window, Windowed, at, write, write_transposed
 from jaxsmo.engines.cpu.bfloat16 import dense_values, some_rows
 from jaxsmo.engines.tuning import CPU_TILES
 from jaxsmo.gram.base import Gram
 from jaxsmo.kernels import Kernel
-from jaxsmo.runtime.xla import as_one_kernel
+from jaxsmo.runtime.xla import as_one_routine
 
 # One call takes this many variables. The store's rows are a little longer, because rows of a power
 # of two would compete for the same sets of the processor's cache.
@@ -37,7 +37,7 @@ class ComputedRows(NamedTuple):
     squares: AnyArray = None  # (SIDE,)
     columns: AnyArray = None  # (SIDE / WINDOW, d, WINDOW)
 
-    def prepared(self, span: Span) -> "ComputedRows":
+    def prepared(self, span: Windowed) -> "ComputedRows":
         """Add the forms in which the span's rows are read."""
 
         def turn(cut: Window, columns: Array) -> AnyArray:
@@ -66,7 +66,7 @@ class CachedRows(NamedTuple):
     starts: AnyArray  # (SIDE,)
     places: AnyArray  # (SIDE,)
 
-    def prepared(self, span: Span) -> "CachedRows":
+    def prepared(self, span: Windowed) -> "CachedRows":
         return self
 
     def _read(self, index: Array) -> Array:
@@ -132,7 +132,7 @@ def diagonal_tiles(count: int, size: int) -> tuple[Indices, np.int32]:
     return padded(corners, _MOST_TILES, np.int32), np.int32(len(corners))
 
 
-@as_one_kernel
+@as_one_routine
 def _write_tile(store: Array, values: Array, top: Array, left: Array) -> Array:
     return write_transposed(write(store, values, top, left), values, left, top, top != left)
 

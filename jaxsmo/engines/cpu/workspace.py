@@ -13,17 +13,17 @@ from jax import Array, lax
 from jaxsmo._util.arrays import AnyArray, Floats, add_exactly, aligned, padded, rounded_up
 from jaxsmo.core.extrapolation import Position
 from jaxsmo.core.inner import Goal, Iterate, Matrix, descend
-from jaxsmo.core.loops import WINDOW, Span, Window, at, write
+from jaxsmo.core.loops import WINDOW, Window, Windowed, at, write
 from jaxsmo.core.update import Row
 from jaxsmo.engines.cpu.store import SIDE, Reader, Square
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.runtime.backend import Backend
-from jaxsmo.runtime.xla import as_one_kernel
+from jaxsmo.runtime.xla import as_one_routine
 
 _MOST_BLOCKS = SIDE // WINDOW
 
 
-class _Memo(NamedTuple):
+class _RowCache(NamedTuple):
     """The rows that a reader has put into the store so far."""
 
     store: Array
@@ -36,7 +36,7 @@ class _StoredBlock(Matrix):
     """The kernel values of the block whose variables are at `span`."""
 
     square: Square
-    span: Span
+    span: Windowed
 
     def find_diagonal(self, store: Array) -> None:
         (_, reader, is_complete), first, stop = self.square, self.span.first, self.span.stop
@@ -45,52 +45,58 @@ class _StoredBlock(Matrix):
             index = cut.first + jnp.arange(WINDOW, dtype=jnp.int32)
             return store.at[index, index].get(mode="promise_in_bounds")
 
-        self.diagonal = Span(first, stop * is_complete).fill(self.diagonal, stored)
+        self.diagonal = Windowed(first, stop * is_complete).fill(self.diagonal, stored)
         if reader is not None:
-            self.diagonal = Span(first, stop * (1 - is_complete)).fill(
+            self.diagonal = Windowed(first, stop * (1 - is_complete)).fill(
                 self.diagonal, lambda cut, _: reader.diagonal(cut)
             )
 
-    def fetch(self, memo: Any, i: Array, is_wanted: Array | bool = True) -> Any:
+    def fetch(self, row_cache: Any, i: Array, is_wanted: Array | bool = True) -> Any:
         reader = self.square.reader
         if reader is None:
-            return memo
+            return row_cache
 
-        def read(memo: _Memo) -> _Memo:
+        def read(row_cache: _RowCache) -> _RowCache:
             def read_window(cut: Window, store: Array) -> Array:
-                return write(store, reader.values(i, cut), memo.used, cut.first)
+                return write(store, reader.values(i, cut), row_cache.used, cut.first)
 
-            store = self.span.loop(read_window, memo.store)
-            return _Memo(store, write(memo.slots, memo.used, i), memo.used + 1)
+            store = self.span.loop(read_window, row_cache.store)
+            return _RowCache(store, write(row_cache.slots, row_cache.used, i), row_cache.used + 1)
 
-        # It runs once or not at all. Unlike a branch, a loop leaves the memo where it is.
-        return lax.while_loop(lambda memo: is_wanted & (at(memo.slots, i) < 0), read, memo)
+        # It runs once or not at all. Unlike a branch, a loop leaves the row_cache where it is.
+        return lax.while_loop(
+            lambda row_cache: is_wanted & (at(row_cache.slots, i) < 0), read, row_cache
+        )
 
-    def row(self, memo: _Memo | None, i: Array) -> Row:
-        store, slot = (self.square.store, i) if memo is None else (memo.store, at(memo.slots, i))
+    def row(self, row_cache: _RowCache | None, i: Array) -> Row:
+        store, slot = (
+            (self.square.store, i)
+            if row_cache is None
+            else (row_cache.store, at(row_cache.slots, i))
+        )
         return lambda cut: lax.dynamic_slice(
             store, (slot, cut.first), (1, cut.width), allow_negative_indices=False
         )[0]
 
-    def effect(self, memo: Any, change: Array, out: Array) -> tuple[Any, Array]:
+    def effect(self, row_cache: Any, change: Array, out: Array) -> tuple[Any, Array]:
         """Write −K `change` into the span of `out`, from just the rows that changed."""
 
         def gather(j: Array, state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-            (memo, moved, count), is_moved = state, at(change, j) != 0
-            return self.fetch(memo, j, is_moved), write(moved, j, count), count + is_moved
+            (row_cache, moved, count), is_moved = state, at(change, j) != 0
+            return self.fetch(row_cache, j, is_moved), write(moved, j, count), count + is_moved
 
-        start = memo, jnp.zeros(SIDE, jnp.int32), np.int32(0)
-        memo, moved, count = lax.fori_loop(self.span.first, self.span.stop, gather, start)
+        start = row_cache, jnp.zeros(SIDE, jnp.int32), np.int32(0)
+        row_cache, moved, count = lax.fori_loop(self.span.first, self.span.stop, gather, start)
 
         def total(cut: Window, old: Array) -> Array:
             def add(number: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
                 j = at(moved, number)
-                return add_exactly(*sums, -at(change, j) * self.row(memo, j)(cut))
+                return add_exactly(*sums, -at(change, j) * self.row(row_cache, j)(cut))
 
             sums: tuple[Array, Array] = lax.fori_loop(0, count, add, (jnp.zeros_like(old),) * 2)
             return sums[0]
 
-        return memo, self.span.fill(out, total)
+        return row_cache, self.span.fill(out, total)
 
 
 class _Work(NamedTuple):
@@ -102,13 +108,13 @@ class _Work(NamedTuple):
     counts: AnyArray  # (5,) the number of blocks, their size, max_steps, is_whole and is_complete
 
 
-@as_one_kernel
+@as_one_routine
 def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[Any, ...]:
     """Return the store if it was written, β, the change of the errors, and each block's steps."""
     lower, upper, start, errors = work.vectors
     count, size, max_steps, is_whole, is_complete = work.counts
     errors, origin = errors.astype(store.dtype), jnp.where(is_whole, 0, start)
-    unread = Span(np.int32(0), count * size * (1 - is_complete))
+    unread = Windowed(np.int32(0), count * size * (1 - is_complete))
     square = Square(store, reader and reader.prepared(unread), is_complete)
     zeros = jnp.zeros_like(errors)
     groups = [None] if work.groups is None else list(work.groups)
@@ -116,24 +122,27 @@ def _solve_in_turn(store: Array, reader: Reader | None, work: _Work) -> tuple[An
     turns = 1 + is_whole
 
     def take_turn(turn: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        memo, beta, effect, steps = state
+        row_cache, beta, effect, steps = state
         number, own_turn = jnp.divmod(turn, turns)
         limit = max_steps * (own_turn == turns - 1)
         scalars = at(work.scalars, number)
-        span = Span(number * size, number * size + scalars[2].astype(jnp.int32))
+        (tol, floor, length, unit), margin = (scalars[k] for k in range(4)), scalars[4:]
+        span = Windowed(number * size, number * size + length.astype(jnp.int32))
         block = _StoredBlock(None, zeros, square, span)
-        block.find_diagonal(store if memo is None else memo.store)
-        problem = DualProblem(None, lower, upper, start, groups, None, scalars[3], scalars[4:])
-        goal = Goal(scalars[0], scalars[1], limit)
-        end = descend(block, problem, goal, Position(beta, errors + effect), span, memo)
-        memo, effect = block.effect(end.memo, (end.beta - origin).astype(store.dtype), effect)
-        return memo, end.beta, effect, write(steps, end.steps, number)
+        block.find_diagonal(store if row_cache is None else row_cache.store)
+        problem = DualProblem(None, lower, upper, start, groups, None, unit, margin)
+        goal = Goal(tol, floor, limit)
+        end = descend(block, problem, goal, Position(beta, errors + effect), span, row_cache)
+        row_cache, effect = block.effect(
+            end.row_cache, (end.beta - origin).astype(store.dtype), effect
+        )
+        return row_cache, end.beta, effect, write(steps, end.steps, number)
 
     slots = jnp.where(is_complete, jnp.arange(SIDE, dtype=jnp.int32), -1)
-    memo = reader and _Memo(store, slots, jnp.int32(0))
-    first = memo, start, zeros, jnp.zeros(_MOST_BLOCKS, jnp.int32)
-    memo, *results = lax.fori_loop(np.int32(0), count * turns, take_turn, first)
-    return memo and memo.store, *results
+    row_cache = reader and _RowCache(store, slots, jnp.int32(0))
+    first = row_cache, start, zeros, jnp.zeros(_MOST_BLOCKS, jnp.int32)
+    row_cache, *results = lax.fori_loop(np.int32(0), count * turns, take_turn, first)
+    return row_cache and row_cache.store, *results
 
 
 def _solve_reading(spare: Array, reader: Reader, work: _Work) -> tuple[Any, ...]:
@@ -151,10 +160,13 @@ def solve(
     *,
     lengths: list[int],
 ) -> tuple[AnyArray, Iterate]:
-    """Return the store, which is free for reuse, and each block's end with its errors' change."""
+    """Return the store, which is free for reuse, and each block's end.
+
+    Its `errors` are the change of the errors, which float32 holds more exactly.
+    """
     count, size = batch.start.shape
     vectors, used = aligned((4, SIDE), np.float64, zero=True), slice(count * size)
-    fields = *batch[1:4], batch.target if errors is None else errors
+    fields = batch.lower, batch.upper, batch.start, batch.target if errors is None else errors
     vectors[:, used] = [field.ravel() for field in fields]
     groups = np.zeros((batch.groups.shape[1], SIDE), bool)
     groups[:, used] = np.hstack(batch.groups)

@@ -15,7 +15,7 @@ from jax.custom_batching import custom_vmap
 from jaxsmo._util.arrays import AnyArray
 from jaxsmo.core.extrapolation import Position
 from jaxsmo.core.inner import Goal, Matrix, descend
-from jaxsmo.core.loops import Paired, Whole, at, each, into_one_batch
+from jaxsmo.core.loops import Paired, Vectors, at, each, into_one_batch
 from jaxsmo.qp import formulations
 from jaxsmo.qp.problem import DualProblem, stack
 
@@ -34,7 +34,7 @@ class Blocks(NamedTuple):
     goal: Goal
 
 
-class _Counted(Whole):
+class _Counted(Vectors):
     """Takes whole runs of steps, because an accelerator waits for the host at every loop test.
 
     XLA needs no test in a loop of a fixed count.
@@ -51,10 +51,10 @@ class _Counted(Whole):
         return end
 
 
-def _in_xla(span: Whole, blocks: Blocks) -> tuple[Array, Array]:
+def _in_xla(vectors: Vectors, blocks: Blocks) -> tuple[Array, Array]:
     def solve(K: Array, problem: DualProblem, errors: Array, goal: Goal) -> tuple[Array, Array]:
         matrix = Matrix(partial(at, K), K.diagonal())
-        end = descend(matrix, problem, goal, Position(problem.start, errors), span)
+        end = descend(matrix, problem, goal, Position(problem.start, errors), vectors)
         return end.beta, end.steps
 
     return each(solve)(*blocks)
@@ -94,7 +94,7 @@ def _trial() -> Blocks:
     return Blocks(K, stack([problem], 1, len(x), np.float64), errors, goal)
 
 
-def kernel_agrees(device: Any) -> bool:
+def pallas_agrees(device: Any) -> bool:
     """Whether the kernel compiles for an attached card, and reaches the plain loop's optimum."""
     blocks, inners = _trial(), ("launched", "counted")
 

@@ -20,7 +20,6 @@ from jaxsmo.engines.device.blocks import Blocks, solve_blocks
 from jaxsmo.engines.device.layout import Layout
 from jaxsmo.engines.device.newton import newton_step
 from jaxsmo.engines.device.products import picked, product
-from jaxsmo.engines.device.verification import Check, verify
 from jaxsmo.engines.device.state import (
     Batch,
     State,
@@ -32,6 +31,7 @@ from jaxsmo.engines.device.state import (
     with_rounding_of,
 )
 from jaxsmo.engines.device.values import Values, rows_of
+from jaxsmo.engines.device.verification import Check, verify
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import AIM, Status
 

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxsmo.core.extrapolation import Position
 from jaxsmo.core.inner import Goal, Matrix, descend
-from jaxsmo.core.loops import Whole, Window
+from jaxsmo.core.loops import Vectors, Window
 from jaxsmo.core.update import Row
 from jaxsmo.qp.problem import DualProblem
 
@@ -24,7 +24,7 @@ _THREADS = 128
 _VECTOR = 4
 
 
-class _Registers(Whole):
+class _Registers(Vectors):
     """The vectors of one `block`, in registers. `shared` is memory for one vector of each dtype."""
 
     def __init__(self, block: Array, size: int, shared: dict[str, Any]) -> None:
@@ -47,7 +47,7 @@ class _Registers(Whole):
         self._constants.append((vector, reference))
         return vector
 
-    def index(self, cut: Window, like: Any) -> Array:
+    def index(self, window: Window, like: Any) -> Array:
         index = plgpu.broadcasted_iota(jnp.int32, (self._size,), 0, layout=self._layout)
         return index.astype(f"int{8 * like.dtype.itemsize}")
 
@@ -75,10 +75,12 @@ class _Registers(Whole):
 class _Square(Matrix):
     """Values in the card's memory. `rows` is their (L, q, q) reference and the `_Registers`."""
 
-    def row(self, memo: Any, i: Array) -> Row:
-        K, span = self.rows
-        values = span.load(K.at[span.block, i])
-        return lambda cut: values if cut.first is None else K[span.block, i, cut.first]
+    def row(self, row_cache: Any, i: Array) -> Row:
+        K, registers = self.rows
+        values = registers.load(K.at[registers.block, i])
+        return lambda window: (
+            values if window.first is None else K[registers.block, i, window.first]
+        )
 
 
 def launch(
@@ -90,15 +92,17 @@ def launch(
     def kernel(K: Any, *references: Any, **shared: Any) -> None:
         diagonal, lower, upper, first, start, errors, numbers, max_steps, beta, steps = references
         block = lax.axis_index("block")
-        span = _Registers(block, size, shared)
-        groups = [span.constant(first), span.load(first.at[block]) ^ 1] if has_two else [None]
+        registers = _Registers(block, size, shared)
+        groups = (
+            [registers.constant(first), registers.load(first.at[block]) ^ 1] if has_two else [None]
+        )
         floor, *scaled = (numbers[block, k] for k in range(numbers.shape[1]))
         tol, unit, *margin = scaled or (None, None)
-        lower, upper = span.constant(lower), span.constant(upper)
+        lower, upper = registers.constant(lower), registers.constant(upper)
         own = DualProblem(None, lower, upper, None, groups, None, unit, margin)
-        position = Position(span.load(start.at[block]), span.load(errors.at[block]))
-        matrix = _Square((K, span), span.constant(diagonal))
-        end = descend(matrix, own, Goal(tol, floor, max_steps[block]), position, span)
+        position = Position(registers.load(start.at[block]), registers.load(errors.at[block]))
+        matrix = _Square((K, registers), registers.constant(diagonal))
+        end = descend(matrix, own, Goal(tol, floor, max_steps[block]), position, registers)
         beta[block, :], steps[block] = end.beta, end.steps
 
     call = plgpu.kernel(

@@ -54,7 +54,9 @@ def lay_out(
         size = max(size for fewest, size in tuning.working_sets if variables >= fewest)
     tile = tile_for(tuning, length, values.dtype, values.column_size)
     side_by_side = min(max(tuning.tile_values // values.block_size(size), 1), tuning.side_by_side)
-    return Layout(target, size, side_by_side, pace, tile, shrinks=may_shrink and length > tile.height)
+    return Layout(
+        target, size, side_by_side, pace, tile, shrinks=may_shrink and length > tile.height
+    )
 
 
 def work_per_value(kernel: Kernel, width: int) -> float:

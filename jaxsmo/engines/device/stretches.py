@@ -14,12 +14,12 @@ from jaxsmo.core.loops import when
 from jaxsmo.engines.device.decomposition import descend
 from jaxsmo.engines.device.layout import Layout, lay_out, tile_for
 from jaxsmo.engines.device.products import product
-from jaxsmo.engines.device.verification import verify, solution_of
 from jaxsmo.engines.device.sharding import ByRows, on_devices
 from jaxsmo.engines.device.state import Batch, State, begin, gap_unit
 from jaxsmo.engines.device.supply import Supply
 from jaxsmo.engines.device.target import Target
 from jaxsmo.engines.device.values import Values
+from jaxsmo.engines.device.verification import solution_of, verify
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.rounding import gap_rounding
 from jaxsmo.qp.solution import AIM, Solution, Status

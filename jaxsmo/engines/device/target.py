@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxsmo.engines.device.blocks import Inner, kernel_agrees
+from jaxsmo.engines.device.blocks import Inner, pallas_agrees
 from jaxsmo.engines.tuning import ACCELERATOR, CPU, Tuning
 
 # Set to anything but "0", this keeps the inner loop in plain XLA on every card.
@@ -29,7 +29,7 @@ def _runs_kernel(device: Any) -> bool:
     """Whether an attached card is of a known capability, and gets the plain loop's answer."""
     capability = str(getattr(device, "compute_capability", ""))
     is_known = re.fullmatch(r"\d+\.\d", capability) and _OLDEST <= float(capability) <= _NEWEST
-    return bool(is_known) and kernel_agrees(device)
+    return bool(is_known) and pallas_agrees(device)
 
 
 def target_for(platform: str, name: str) -> Target:

@@ -30,7 +30,7 @@ _TRIFLE = 1e6
 _SAMPLED_PER_COLUMN, _SAMPLED, _SAMPLE_ITERATIONS = 40, 1024, 3
 
 
-class Judge(Protocol[T]):
+class StoppingRule(Protocol[T]):
     """Says when a problem is solved. `numbers` are the places in the batch of those still open."""
 
     # About how many steps of conjugate gradients a well scaled problem needs.
@@ -69,13 +69,13 @@ def batches(count: int, most: int, threads: int) -> Iterator[slice]:
 
 
 def _iterate(
-    stages: Stages, judge: Judge[T], numbers: Indices, most_steps: float, ends: dict[int, T]
+    stages: Stages, rule: StoppingRule[T], numbers: Indices, most_steps: float, ends: dict[int, T]
 ) -> dict[int, Floats]:
     """Add to `ends` until all the problems are there, or the steps run out. Return the rest's θ."""
     is_last = np.zeros((len(numbers), 1), bool)
     while True:
         raise_if_cancelled()
-        for place, end in judge.ends(stages, numbers, is_last).items():
+        for place, end in rule.ends(stages, numbers, is_last).items():
             ends.setdefault(int(numbers[place]), end)
         is_open = np.array([number not in ends for number in numbers])
         if not is_open.any():
@@ -87,9 +87,9 @@ def _iterate(
             stages.keep(is_open)
             numbers, is_last, is_open = numbers[is_open], is_last[is_open], is_open[is_open]
         is_last |= stages.is_smooth
-        residual = np.where(is_last, judge.residual(stages, numbers), 0)
+        residual = np.where(is_last, rule.residual(stages, numbers), 0)
         stages.descend(np.where(is_open[:, None], residual, np.inf))
-        is_last = judge.is_last(stages, numbers) | ~is_open[:, None]
+        is_last = rule.is_last(stages, numbers) | ~is_open[:, None]
         stages.settle(is_last)
 
 
@@ -109,19 +109,21 @@ def _from_sample(engine: LinearEngine, problem: Problems) -> Floats:
     return np.asarray(stages.point.theta)
 
 
-def solve(engine: LinearEngine, problems: Problems, theta: Floats, judge: Judge[T]) -> list[T]:
+def solve(
+    engine: LinearEngine, problems: Problems, theta: Floats, rule: StoppingRule[T]
+) -> list[T]:
     """Solve a batch from the (p, d + g) weights `theta`."""
     count, ends = len(theta), dict[int, T]()
     most_steps, starts, spent = steps_before_newton(engine, count), dict(enumerate(theta)), (0, 0)
     with np.errstate(all="ignore"):
-        if most_steps > judge.usual_steps:
+        if most_steps > rule.usual_steps:
             stages = Stages(engine, problems, theta, is_newton=False)
-            starts = _iterate(stages, judge, np.arange(count), 2 * most_steps, ends)
+            starts = _iterate(stages, rule, np.arange(count), 2 * most_steps, ends)
             spent = stages.steps, stages.iterations
         for number, start in starts.items():
             own = problems.take(slice(number, number + 1))
             start = start[None] if start.any() else _from_sample(engine.on_host(), own)
             stages = Stages(engine.on_host(), own, start, is_newton=True)
             stages.steps, stages.iterations = spent
-            _iterate(stages, judge, np.array([number]), np.inf, ends)
+            _iterate(stages, rule, np.array([number]), np.inf, ends)
     return [ends[number] for number in range(count)]

@@ -36,7 +36,7 @@ _LEAST_BUDGET = 1 << 26
 
 
 class _ByKKTGap:
-    """A `Judge` that returns a verified solution, a `RUNNING` start for pair steps, or `None`."""
+    """A `StoppingRule`. It gives a verified solution, a `RUNNING` start, or `None`."""
 
     usual_steps = 400
 

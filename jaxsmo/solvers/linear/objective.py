@@ -55,7 +55,7 @@ class Point(NamedTuple):
 
 
 class Widths(NamedTuple):
-    """The change of its error over which a variable moves by its cost. A squared loss has ½ itself.
+    """The smoothing widths, of which a squared loss supplies ½ by itself.
 
     A long row's is wider, or it would be too stiff for conjugate gradients.
     """

@@ -46,7 +46,7 @@ def _rounding(problems: Problems, point: Point, moments: Moments) -> AnyArray:
 
 
 class _ByDualityGap:
-    """A `Judge` of `count` problems. Each keeps the best weights that it has had."""
+    """A `StoppingRule` of `count` problems. Each keeps the best weights that it has had."""
 
     def __init__(self, count: int, settings: Settings, *, is_squared: bool) -> None:
         self.usual_steps, self._settings = 40 if is_squared else 80, settings
@@ -104,8 +104,8 @@ def solve(
 
     def solve_batch(some: slice) -> list[Weights]:
         problems = pose(some)
-        judge = _ByDualityGap(len(theta[some]), settings, is_squared=problems.is_squared)
-        ends = driver.solve(engine, problems, theta[some], judge)
+        rule = _ByDualityGap(len(theta[some]), settings, is_squared=problems.is_squared)
+        ends = driver.solve(engine, problems, theta[some], rule)
         settings.report(len(ends), max(end.gap for end in ends))
         return ends
 

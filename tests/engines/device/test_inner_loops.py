@@ -21,7 +21,7 @@ def loop_on(monkeypatch):
     """Return the inner loop of an attached card, whose check runs on the CPU."""
     cpu = jax.devices("cpu")[0]
     monkeypatch.delenv(target.PLAIN_LOOP, raising=False)
-    monkeypatch.setattr(target, "kernel_agrees", lambda card: blocks.kernel_agrees(cpu))
+    monkeypatch.setattr(target, "pallas_agrees", lambda card: blocks.pallas_agrees(cpu))
 
     def inner(capability):
         card = Card(capability)
@@ -59,7 +59,7 @@ def test_a_failed_check_warns_and_leaves_the_plain_loop(monkeypatch, loop_on, ch
 
 
 def test_other_cards_get_the_plain_loop_without_a_check(monkeypatch, loop_on):
-    checks = spy(monkeypatch, blocks, "kernel_agrees")
+    checks = spy(monkeypatch, blocks, "pallas_agrees")
     assert {loop_on(capability) for capability in ("7.5", "12.1", "gfx942", "")} == {"counted"}
     monkeypatch.setenv(target.PLAIN_LOOP, "1")
     assert loop_on("9.0") == "counted" and not checks
