@@ -68,7 +68,10 @@ def solve(
                     except StopIteration as end:
                         solutions[number] = end.value
                         requests.pop(number, None)
+                        settings.follow(number, None)
                         settings.report(1, float(end.value.gap))
+                    else:
+                        settings.follow(number, solvers[number].course)
                 if not requests:
                     return solutions
                 answers = {}

@@ -22,7 +22,7 @@ from jaxsmo.solvers.ill_conditioned import fallback, polish
 from jaxsmo.solvers.ill_conditioned.margin import MarginWatch
 from jaxsmo.solvers.ill_conditioned.progress import Progress, exact_errors
 from jaxsmo.solvers.requests import Products, Request, Requesting, SolvedBlock
-from jaxsmo.solvers.settings import Settings, ignore_progress
+from jaxsmo.solvers.settings import Course, Settings, ignore_progress
 from jaxsmo.solvers.shrinking import ActiveSet, PendingUpdate
 
 # A problem may be solved further by this share of `tol`, if that leaves no variable in doubt.
@@ -74,8 +74,12 @@ class Decomposition:
         self.is_exact = dtype is np.float64 or self.progress.is_slow
         self.status, self._checks = Status.RUNNING, 0
         self.gap, self._last_steps, self._note = np.inf, np.inf, note
-        self._diagonal, self._finish = diagonal, finish
+        self._diagonal, self._finish, self._admitted = diagonal, finish, 1.0
         self._moved, self._keeps_blocks_small = np.zeros(0, np.intp), keeps_blocks_small
+
+    @property
+    def course(self) -> Course:
+        return Course(self._admitted, self.steps / len(self.problem.sample), self.gap)
 
     def run(self) -> Requesting[Solution]:
         """Yield requests until the problem has its solution, which is the generator's value."""
@@ -123,6 +127,7 @@ class Decomposition:
             stop = min(seen + arriving, count)
             newcomers = np.sort(order[seen:stop])
             yield from self._admit([active.from_scratch(newcomers)])
+            self._admitted = stop / count
             if stop == count:
                 return
             self._measure()

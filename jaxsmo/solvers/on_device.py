@@ -14,7 +14,7 @@ from jaxsmo.engines.source import Source
 from jaxsmo.qp.problem import DualProblem, in_float64
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers.ill_conditioned.progress import PROBLEM_STEPS
-from jaxsmo.solvers.settings import Settings, ignore_progress
+from jaxsmo.solvers.settings import Course, Settings, ignore_progress
 
 # Padded variables in one run. Each takes about 200 bytes of the device's memory.
 _RUN_VARIABLES = 1 << 22
@@ -40,21 +40,25 @@ def _runs(problems: dict[int, DualProblem], lengths: dict[int, int]) -> Iterator
             numbers = numbers[count:]
 
 
-def _drive(run: Run, numbers: list[int], settings: Settings) -> None:
-    """Start stretches until every problem of the run has ended."""
+def _drive(run: Run, sizes: dict[int, int], settings: Settings) -> None:
+    """Start stretches until the run's problems, of so many variables each, have all ended."""
     rounds, reported = _FIRST_ROUNDS, 0
     while True:
         if settings.limit_reached(0):
             run.stop()
         began = time.monotonic()
-        status, gap, is_cut_off = run.advance(rounds)
+        status, gap, steps, is_cut_off = run.advance(rounds)
         # A stretch that ended early says nothing about how long more rounds would take.
         growth = _GROWTH if is_cut_off.any() else 1
         pace = _STRETCH_SECONDS / max(time.monotonic() - began, 1e-6)
         rounds = int(np.clip(rounds * min(pace, growth), 1, _MOST_ROUNDS))
         if settings.note is not ignore_progress:
-            for number, beta in zip(numbers, run.points(), strict=True):
+            for number, beta in zip(sizes, run.points(), strict=True):
                 settings.note(number, beta)
+        if settings.follow is not ignore_progress:
+            for place, (number, size) in enumerate(sizes.items()):
+                course = Course(1.0, float(steps[place]) / size, float(gap[place]))
+                settings.follow(number, None if status[place] == Status.CONVERGED else course)
         converged = int(np.count_nonzero(status == Status.CONVERGED))
         settings.report(converged - reported, float(gap.max()))
         if not (status == Status.RUNNING).any():
@@ -96,7 +100,7 @@ def solve(
             max_steps=[int(min(steps + 1, settings.max_steps, 2**30)) for steps in slow],
             may_shrink=settings.shrinking,
         )
-        _drive(run, numbers, settings)
+        _drive(run, {number: len(problems[number].sample) for number in numbers}, settings)
         for number, problem, end in zip(numbers, own, run.solutions(), strict=True):
             if (outcome := _outcome(problem, end, settings)) is not None:
                 solutions[number] = outcome

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxsmo._util.arrays import Floats
 from jaxsmo.qp.solution import Solution, Status
@@ -11,6 +12,14 @@ from jaxsmo.qp.solution import Solution, Status
 
 def ignore_progress(*_: object) -> None:
     """The default of each listener in `Settings`."""
+
+
+class Course(NamedTuple):
+    """How far an open problem has come."""
+
+    admitted: float  # the share of its variables that the solver has taken in
+    steps: float  # for each of its variables
+    gap: float
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ class Settings:
     solver: str = "auto"  # or "block", "device" or "pairwise"
     # Called with the number of problems that have just finished, and a current gap.
     report: Callable[[int, float], None] = field(default=ignore_progress, compare=False)
+    # Called before `report`, with a problem's number and its course, or `None` once it has ended.
+    follow: Callable[[int, Course | None], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and its latest β.
     note: Callable[[int, Floats], None] = field(default=ignore_progress, compare=False)
     # Called with a problem's number and the block driver's solution. It may raise to end them all.

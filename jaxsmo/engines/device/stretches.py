@@ -31,6 +31,7 @@ class Progress(NamedTuple):
 
     status: Any
     gap: Any
+    steps: Any
     is_cut_off: Any  # whether the problem would have taken more rounds
 
 
@@ -60,7 +61,7 @@ def _stretch(
         state = when(is_waiting, verified, state)
         unit = gap_unit(batch, state)
         gap = state.summary.ends.gap / jnp.where(unit > 0, unit, 1)
-        return state, Progress(state.status, gap, is_cut_off)
+        return state, Progress(state.status, gap, state.steps, is_cut_off)
 
     return on_devices(advance, mesh, tuple(values), batch, state, rounds)
 
