@@ -157,7 +157,8 @@ class HostDrivers(NamedTuple):
     tiny_columns: int  # past this, sharing kernel values beats computing each problem's own
     tiny_grain: int  # variables to a multiple of which they are padded on a CPU
     pair_sizes: tuple[int, ...]  # variables of one fit's tiny problems; the last is the limit
-    pair_batch: int  # such problems in a call; half as many repay it
+    pair_batches: tuple[int, int]  # such problems in a call, if they are few and if they are many
+    fewest_pairs: int  # the fewest that repay a call
     led_variables: int  # the most of a fold that joins such a call with only its likely vectors
     call_values: int  # the most kernel values in one call on an accelerator
     call_blocks: int  # and the most blocks
@@ -175,7 +176,8 @@ HOST_DRIVERS = HostDrivers(
     tiny_columns=200,
     tiny_grain=16,
     pair_sizes=(32, 64, 96, 128, 192),
-    pair_batch=64,
+    pair_batches=(64, 176),
+    fewest_pairs=32,
     led_variables=2048,
     call_values=1 << 26,
     call_blocks=64,

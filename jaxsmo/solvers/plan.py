@@ -197,7 +197,7 @@ def _fewest_linear(source: Source, uses_device: bool) -> float:
 
 def _are_tiny(source: Source, sizes: list[int], budget: int) -> bool:
     """Whether to store the whole kernel matrix, and solve the problems from it many to a call."""
-    if 2 * len(sizes) < HOST_DRIVERS.pair_batch or max(sizes) > HOST_DRIVERS.pair_sizes[-1]:
+    if len(sizes) < HOST_DRIVERS.fewest_pairs or max(sizes) > HOST_DRIVERS.pair_sizes[-1]:
         return False
     # Lookups use 32-bit indices.
     most = min(sum(size**2 for size in sizes), budget // 8, 2**31 - 1)

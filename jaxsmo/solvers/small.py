@@ -68,14 +68,15 @@ def solve_tiny(
     nothing, numbers = np.zeros(0, np.intp), iter(problems)
     elements = [tiny.Element(None, problem, nothing) for problem in problems.values()]
     size = fitting(max(len(p.sample) for p in problems.values()), HOST_DRIVERS.pair_sizes)
+    threads, counts = free_cores(source.workers), HOST_DRIVERS.pair_batches
     calls = tiny.solve(
         with_stored_values(source),
         elements,
         size,
         settings.tol,
         _step_limit(size, settings),
-        count=HOST_DRIVERS.pair_batch,
-        threads=free_cores(source.workers),
+        count=counts[len(elements) > threads * counts[0]],
+        threads=threads,
     )
     ends: dict[int, Solution] = {}
     for results in calls:
