@@ -219,11 +219,8 @@ class Batch:
         point = fit.point
         if int(end.status) == Status.RUNNING and fit.candidate.may_warm_start:
             problem = point.problems[len(point.solutions)]._replace(start=end.beta.copy())
-            steps, (end, values) = (
-                end.steps,
-                self._solve_alone(fit, problem, point.scored, settings),
-            )
-            end = end._replace(steps=steps + end.steps)
+            rest, values = self._solve_alone(fit, problem, point.scored, settings)
+            end = rest._replace(steps=end.steps + rest.steps)
         point.solutions.append(end)
         point.values.append(values)
 
