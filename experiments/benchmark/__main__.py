@@ -1,4 +1,4 @@
-"""Time jaxsmo beside its peers, and write benchmark.json, benchmark.md and benchmark.png.
+"""Time jaxsmo beside its peers, and write benchmark.json, .md and .png, and a narrow brief.md.
 
 With no CASE it runs the group `main`, or `accelerator` if --device names one.
 """
@@ -21,6 +21,8 @@ from experiments.benchmark.remote import CutOff, Failed
 
 # Time on an accelerator is scarce: seconds for one call, and minutes for the whole run.
 _ACCELERATOR_LIMIT, _ACCELERATOR_MINUTES = 40.0, 9.5
+# The columns of the table that fits a page.
+_BRIEF = ("case", "time", "fastest peer", "its time", "ratio", "first call", "first, cached")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -119,7 +121,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             records = [by_name[c.name] for c in cases.select(options.cases) if c.name in by_name]
     except (ValueError, OSError, CutOff, Failed) as error:
         parser.exit(2, f"error: {error}\n")
-    report.write_table(summary.rows(records), options.out, "benchmark")
+    rows = summary.rows(records)
+    report.write_table(rows, options.out, "benchmark")
+    brief = report.markdown([{name: row[name] for name in _BRIEF} for row in rows])
+    (options.out / "brief.md").write_text(brief, encoding="utf-8")
     print(summary.footer(results | {"cases": records}))
     if importlib.util.find_spec("matplotlib"):
         report.write_figure(summary.chart(records), options.out, "benchmark")

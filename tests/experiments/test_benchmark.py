@@ -28,7 +28,7 @@ def test_a_whole_run_and_its_table_from_the_file(tmp_path):
     assert entry["compilations"] > 0 and entry["floor"] > 0 and entry["peak_mb"] > 50
     assert "jax" in results["machine"]["versions"]
     main(["--show", str(tmp_path / "benchmark.json"), "--out", str(tmp_path / "again")])
-    for name in ("benchmark.md", "benchmark.png"):
+    for name in ("benchmark.md", "brief.md", "benchmark.png"):
         assert (tmp_path / "again" / name).read_bytes() == (tmp_path / name).read_bytes()
 
 
@@ -41,7 +41,20 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("task", worker.TASKS)
+@pytest.mark.parametrize("name", ["LinearSVC", "LinearSVR"])
+@pytest.mark.parametrize("task", ["linear", "linear grid"])
+def test_a_linear_task_gives_liblinears_objective(task, name, tmp_path):
+    options = {"grid": {"C": [0.001, 0.1]}} if "grid" in task else {}
+    case, objectives = cases.Case("tiny", TINY, {"C": 0.01}, name, task, options), []
+    for contestant in (ours("cpu"), replace(PEERS["LIBLINEAR dual"], jobs=None)):
+        one = worker.Worker()
+        one.prepare(case, contestant, tmp_path, 0)
+        one.task.run()
+        objectives.append(one.score()["objective"])
+    assert objectives[0] == pytest.approx(objectives[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("task", [task for task in worker.TASKS if not task.startswith("linear")])
 def test_every_task_gives_scikit_learns_answer(task, tmp_path):
     params = {"kernel": "linear", "C": 0.1} if task == "smo" else {"C": 1.0, "gamma": 0.2}
     case = cases.Case("tiny", TINY, params, task=task, options=OPTIONS.get(task, {}))
