@@ -159,7 +159,7 @@ class HostDrivers(NamedTuple):
     pair_sizes: tuple[int, ...]  # variables of one fit's tiny problems; the last is the limit
     pair_batches: tuple[int, int]  # such problems in a call, if they are few and if they are many
     fewest_pairs: int  # the fewest that repay a call
-    led_variables: int  # the most of a fold that joins such a call with only its likely vectors
+    seeded_variables: int  # the most of a fold that joins such a call with only its likely vectors
     call_values: int  # the most kernel values in one call on an accelerator
     call_blocks: int  # and the most blocks
 
@@ -178,7 +178,7 @@ HOST_DRIVERS = HostDrivers(
     pair_sizes=(32, 64, 96, 128, 192),
     pair_batches=(64, 176),
     fewest_pairs=32,
-    led_variables=2048,
+    seeded_variables=2048,
     call_values=1 << 26,
     call_blocks=64,
 )

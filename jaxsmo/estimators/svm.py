@@ -1,4 +1,4 @@
-"""The five estimators: their parameters, and the dual problem that each poses.
+"""The five kernel models: their parameters, and the dual problem that each poses.
 
 docs/api.md describes every parameter and fitted attribute.
 """

@@ -39,7 +39,7 @@ _VALUES_PER_VARIABLE = 1500
 # Folds that each train on this share of the rows have nearly the same support vectors.
 _NEIGHBOURS_SHARE = 0.98
 # In these, one program takes fits with different kernels.
-_IN_CALLS = (Sharing.TINY, Sharing.LED)
+_IN_CALLS = (Sharing.TINY, Sharing.SEEDED)
 
 
 @dataclass(slots=True)
@@ -104,7 +104,7 @@ class Poser:
     def __init__(self, table: Table, scores_train: bool, folds: int) -> None:
         self.table, self.scores_train = table, scores_train
         is_many = folds >= HOST_DRIVERS.tiny_batch
-        self._most_rows = HOST_DRIVERS.led_variables if is_many else HOST_DRIVERS.tiny_variables
+        self._most_rows = HOST_DRIVERS.seeded_variables if is_many else HOST_DRIVERS.tiny_variables
         self._posed: dict[Any, tuple[BaseSVM, Task]] = {}
         self._kernel: tuple[int, AnyKernel] | None = None
 
@@ -185,7 +185,7 @@ class Batch:
             report=lambda finished, gap: raise_if_cancelled(),
             cache_bytes=self._cache_bytes // threads,
         )
-        in_calls = {Sharing.TINY: self._solve_tiny, Sharing.LED: self._solve_led}
+        in_calls = {Sharing.TINY: self._solve_tiny, Sharing.SEEDED: self._solve_seeded}
         in_calls.get(self.sharing, self._solve_paths)(settings)
         self.seconds = time.perf_counter() - began
 
@@ -231,7 +231,7 @@ class Batch:
         for (fit, _), result in zip(work, results, strict=True):
             self._finish(fit, *result, settings)
 
-    def _solve_led(self, settings: Settings) -> None:
+    def _solve_seeded(self, settings: Settings) -> None:
         """Solve a candidate's problems on one fold, and on the others from those solutions."""
         work, rows = [], np.arange(len(self.table.weight))
         for fits in grouped(self.fits, lambda fit: (fit.candidate.number, len(fit.point.problems))):

@@ -188,11 +188,11 @@ def _fewest_linear(source: Source, uses_device: bool) -> float:
     X = source.X
     if not (source.is_linear and (is_sparse(X) or isinstance(X, np.ndarray | Densified))):
         return np.inf
-    if is_sparse(X) or X.shape[1] > _NARROW_COLUMNS:
-        return (
-            np.inf if uses_device else 0 if is_sparse(X) else 2 * _VARIABLES_PER_COLUMN * X.shape[1]
-        )
-    return float(_VARIABLES_PER_COLUMN * X.shape[1])
+    if not is_sparse(X) and X.shape[1] <= _NARROW_COLUMNS:
+        return float(_VARIABLES_PER_COLUMN * X.shape[1])
+    if uses_device:
+        return np.inf
+    return 0.0 if is_sparse(X) else float(2 * _VARIABLES_PER_COLUMN * X.shape[1])
 
 
 def _are_tiny(source: Source, sizes: list[int], budget: int) -> bool:
@@ -232,7 +232,7 @@ class Sharing(enum.Enum):
     """The ways to solve a batch of a search's fits, each with its reason."""
 
     TINY = "many to a call, because they are tiny and there are hundreds of them"
-    LED = "many to a call, each on the support vectors of a fold that has nearly the same rows"
+    SEEDED = "many to a call, each on the support vectors of a fold that has nearly the same rows"
     TOGETHER = "all at once, because they share a cache or a device, or must start from zero"
     WARM = "along paths of rising C, each point starting from the solution before it"
 
@@ -267,8 +267,8 @@ def plan_search(
     if not may_warm_start or uses_device_engine(source, settings):
         return Sharing.TOGETHER
     may_follow = are_neighbours and source.backend.is_cpu
-    if may_follow and tiny.accepts(source, problems, scored, HOST_DRIVERS.led_variables):
-        return Sharing.LED
+    if may_follow and tiny.accepts(source, problems, scored, HOST_DRIVERS.seeded_variables):
+        return Sharing.SEEDED
     if source.is_expensive:
         return Sharing.TOGETHER
     return Sharing.WARM

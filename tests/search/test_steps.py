@@ -137,9 +137,9 @@ def test_followers_of_several_classes_with_no_pipeline(monkeypatch):
     random = np.random.default_rng(1)
     y = np.arange(600) % 3
     rows = random.normal(size=(600, 3)) + 3 * np.eye(3)[y]
-    led = spy(monkeypatch, Batch, "_solve_led")
+    seeded = spy(monkeypatch, Batch, "_solve_seeded")
     more = {"cv": KFold(60), "method": "decision_function"}
     ours = jaxsmo.cross_val_predict(jaxsmo.SVC(tol=TOL), rows, y, **more)
     theirs = model_selection.cross_val_predict(svm.SVC(tol=TOL), rows, y, **more)
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    assert len(led) == 1
+    assert len(seeded) == 1
