@@ -42,6 +42,6 @@ def without_empty_columns(X: Matrix) -> tuple[Matrix, Indices | slice]:
             return X, slice(None)
         used, places = np.flatnonzero(is_used), (np.cumsum(is_used) - 1)[X.indices]
     else:  # a pass over the columns would then cost more than sorting
-        used, places = np.unique(np.append(X.indices, 0), return_inverse=True)
+        used, places = np.unique(np.append(X.indices, np.int32(0)), return_inverse=True)
     entries = X.data, places[: len(X.data)].astype(X.indptr.dtype), X.indptr
     return type(X)(entries, (X.shape[0], len(used))), used
