@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, is_sparse, row_squares
-from jaxsmo._util.threads import core_count, free_cores
+from jaxsmo._util.threads import free_cores
 from jaxsmo.engines.tuning import CPU_LINEAR
 from jaxsmo.gram.design import Design, Moments, column_sums
+from jaxsmo.gram.precision import FLOAT32_RANGE
+from jaxsmo.runtime.backend import HOST
 
 T = TypeVar("T")
 
-# float32 is used while the rows' sizes are within this factor of one, so that it cannot overflow.
-_FLOAT32_RANGE = 1e6
 # Rows are copied only if they are at most this share of all.
 _FEW_ROWS = 0.8
 # Sums are updated, and not computed afresh, if at most this share of the variables has changed.
@@ -47,7 +47,8 @@ class LinearEngine:
 
     @cached_property
     def moments(self) -> Moments:
-        return Moments.of(self.exact, self.squares, partial(column_sums, self.exact.X))
+        X, _, groups, centre = self.exact
+        return Moments.of(self.squares, partial(column_sums, X), groups, centre)
 
     @cached_property
     def variance(self) -> float:
@@ -67,7 +68,7 @@ class LinearEngine:
 
     @property
     def dtype(self) -> type[np.floating]:
-        is_moderate = 1 / _FLOAT32_RANGE < np.sqrt(self.squares.max()) < _FLOAT32_RANGE
+        is_moderate = 1 / FLOAT32_RANGE < np.sqrt(self.squares.max()) < FLOAT32_RANGE
         return np.float32 if is_moderate else np.float64
 
     @cached_property
@@ -77,7 +78,7 @@ class LinearEngine:
     @property
     def threads(self) -> int:
         """How many batches may be solved at once. BLAS has its own threads for dense rows."""
-        return free_cores(min(core_count(), 8)) if self.is_sparse and self.shrinks else 1
+        return free_cores(HOST.workers) if self.is_sparse and self.shrinks else 1
 
     def on_host(self) -> "LinearEngine":
         return self

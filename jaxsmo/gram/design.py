@@ -108,14 +108,16 @@ class Moments(NamedTuple):
     excess: AnyArray  # (m,) how many times too large the square of each variable's row is, or 1
 
     @classmethod
-    def of(cls, design: Design, squares: Floats, sums: Callable[[Floats], Any]) -> "Moments":
+    def of(
+        cls, squares: Floats, sums: Callable[[Floats], Any], groups: Floats, centre: Floats | None
+    ) -> "Moments":
         """Measure rows with these (n,) `squares`, given a function like `column_sums` for them."""
         usual = np.median(squares[squares > 0]) if squares.any() else 1
         excess = np.maximum(squares / (_LONG_ROW * usual), 1)
         mean, square = sums(1 / (excess * (1 / excess).sum()))
-        variance, shares = np.maximum(square - mean**2, 0), design.groups.mean(1)
-        mean = mean if design.centre is None else mean - design.centre
-        excess = np.resize(excess, design.groups.shape[1])
+        variance, shares = np.maximum(square - mean**2, 0), groups.mean(1)
+        mean = mean if centre is None else mean - centre
+        excess = np.resize(excess, groups.shape[1])
         return cls(np.r_[mean, shares], np.r_[variance, shares * (1 - shares)], excess)
 
     @property

@@ -87,7 +87,7 @@ class DeviceLinearEngine(LinearEngine):
 
         if self.is_sparse:
             return self.on_host().moments
-        return Moments.of(Design(None, None, self._groups), self.squares, sums)
+        return Moments.of(self.squares, sums, self._groups, None)
 
     @cached_property
     def placed_moments(self) -> Moments:

@@ -57,7 +57,7 @@ def steps_before_newton(engine: LinearEngine, count: int) -> float:
     own = each * engine.values + costs.vector_cost * (variables + columns)
     step = own + (costs.step_cost + shared * engine.values) / count
     work = _OUTER_PRODUCTS * variables * columns**2 / 2 + _FACTORS * columns**3 / 6
-    host = engine.on_host().costs
+    host = LinearEngine.costs  # Newton's method runs there, wherever the rows are.
     return float((_MULTIPLY_ADD * work + _FACTORS * (host.step_cost + 10 * variables)) / step)
 
 
