@@ -18,6 +18,7 @@ from jaxsmo import kernels
 from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.files import cells, libsvm_text, state, steps, words
+from jaxsmo.files.attributes import Record
 from jaxsmo.files.widths import dense
 from jaxsmo.gram.sources import precomputed
 
@@ -171,7 +172,7 @@ def _from_lines(lines: list[str]) -> Any:
         fitted |= {"support_": np.arange(count, dtype=np.int32), "support_vectors_": vectors}
         fitted["n_features_in_"] = vectors.shape[1]
     fitted["file_layout_"] = {"index_base": base}
-    return state.build_svm(state.Record(kind, {"kernel": name, **parameters}, fitted))
+    return state.build_svm(Record(kind, {"kernel": name, **parameters}, fitted))
 
 
 def _is_int(label: Any) -> bool:

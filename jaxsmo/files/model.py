@@ -15,7 +15,8 @@ from sklearn.pipeline import Pipeline
 from jaxsmo import __version__
 from jaxsmo._util import archive
 from jaxsmo._util.writing import FilePath, atomic
-from jaxsmo.files import libsvm_model, state, values
+from jaxsmo.files import libsvm_model, state, step_state, values
+from jaxsmo.files.attributes import Record
 
 FORMAT, VERSION = "jaxsmo model", 3
 # Parsed JSON takes many times its size in memory.
@@ -28,7 +29,7 @@ _FIRST_NAME = 30
 _NOT_A_MODEL = "it is not a model file of jaxsmo or of svm-train"
 
 
-def _encode(record: state.Record, keep: Callable[[np.ndarray], str]) -> dict[str, Any]:
+def _encode(record: Record, keep: Callable[[np.ndarray], str]) -> dict[str, Any]:
     entry: dict[str, Any] = {"class": record.kind, "parameters": {}, "fitted": {}}
     for group, items in (("parameters", record.parameters), ("fitted", record.fitted)):
         for name, value in items.items():
@@ -56,7 +57,7 @@ def save(model: Any, path: FilePath) -> None:
     is_pipeline = isinstance(model, Pipeline)
     *front, (last, svm) = model.steps if is_pipeline else [("svm", model)]
     steps = [
-        {"name": name, **_encode(state.step_record(name, step), keep)}
+        {"name": name, **_encode(step_state.step_record(name, step), keep)}
         for name, step in front
         if step not in (None, "passthrough")
     ]
@@ -97,7 +98,7 @@ def _read_index(bundle: zipfile.ZipFile, size: int) -> dict[str, Any]:
     return index
 
 
-def _from_version_1(front: list[state.Record], svm: state.Record) -> None:
+def _from_version_1(front: list[Record], svm: Record) -> None:
     """Of the training table's other columns, version 1 knew only the label's name."""
     label = svm.fitted.get("file_layout_", {}).get("label_name")
     for record in front:
@@ -114,12 +115,12 @@ def _read_own(stream: BinaryIO, size: int) -> Any:
             return {name: values.decode(node, fetch) for name, node in items.items()}
 
         *front, last = (
-            state.Record(entry["class"], decoded(entry["parameters"]), decoded(entry["fitted"]))
+            Record(entry["class"], decoded(entry["parameters"]), decoded(entry["fitted"]))
             for entry in index["steps"]
         )
     if index["version"] == 1:
         _from_version_1(front, last)
-    steps = [*map(state.build_step, front), state.build_svm(last)]
+    steps = [*map(step_state.build_step, front), state.build_svm(last)]
     for step, following in itertools.pairwise(steps):
         if hasattr(following, "feature_names_in_"):
             step.set_output(transform="pandas")
