@@ -89,6 +89,8 @@ def _add_reading(parser: argparse.ArgumentParser, *, is_training: bool) -> None:
         add("--ignore", **repeated, help="leave a column out; may be repeated")
         add("--keep", **repeated, help="use a column that looks like an ID as a feature")
         add("--categorical", **repeated, help="read a column as categories, whatever it holds")
+        gaps = "fill gaps with their column's median, or leave their rows out of training"
+        add("--missing", choices=("median", "drop"), help=gaps)
     add("--header", action=argparse.BooleanOptionalAction, help="whether the columns have names")
     add("--delimiter", help="one character, 'tab' or 'space' (default: found from the file)")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, '.' or ','")

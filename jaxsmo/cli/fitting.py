@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier, is_regressor
+from sklearn.impute import SimpleImputer
 from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.pipeline import Pipeline
 
+from jaxsmo._util.arrays import is_sparse
 from jaxsmo.cli import inputs, paths, report
 from jaxsmo.cli.arguments import TYPES
 from jaxsmo.cli.quality import class_places
 from jaxsmo.estimators.catalogue import MODELS
 from jaxsmo.estimators.inputs import check_parameters, is_linear_model
-from jaxsmo.files import data, identifiers, libsvm_model, widths, words
+from jaxsmo.files import data, gaps, identifiers, libsvm_model, widths, words
 from jaxsmo.files.model import save
 from jaxsmo.files.reading import Layout
 from jaxsmo.files.steps import Columns, Scaler
@@ -92,22 +94,35 @@ class Job:
     """A training file, coded as numbers, and the steps that lead from it to the SVM."""
 
     svm: Any
-    X: Any  # after `columns`, before `scaler`
+    X: Any  # after `columns`, before `imputer` and `scaler`
     y: Any
     layout: Layout
     columns: Columns | None
+    imputer: SimpleImputer | None
     scaler: Scaler | None
     # For a precomputed kernel: each row's own column in the file, and the file's count of columns.
     kernel_columns: tuple[np.ndarray, int] | None
+    gap_facts: dict[str, Any]  # what `--missing` did, for the summary
 
-    def scaled(self) -> Any:
-        return self.X if self.scaler is None else self.scaler.fit_transform(self.X)
+    def transformed(self) -> Any:
+        """Fit the steps after `columns` to all the rows, and return those as the SVM takes them."""
+        X = self.X
+        for step in filter(None, (self.imputer, self.scaler)):
+            X = step.fit_transform(X)
+        return X
 
-    def model(self, *, with_columns: bool = True) -> Any:
-        columns = self.columns if with_columns else None
-        steps = [("columns", columns), ("scaler", self.scaler), ("svm", self.svm)]
-        steps = [(name, step) for name, step in steps if step is not None]
-        return Pipeline(steps) if len(steps) > 1 else self.svm
+    def _pipeline(self, **front: Any) -> Any:
+        steps = [(name, step) for name, step in front.items() if step is not None]
+        return Pipeline([*steps, ("svm", self.svm)]) if steps else self.svm
+
+    def model(self) -> Any:
+        return self._pipeline(columns=self.columns, imputer=self.imputer, scaler=self.scaler)
+
+    def model_for_folds(self) -> Any:
+        """Return what takes `X`. Each fold fits its steps, so held-out rows have no say in them."""
+        # An imputer with nothing to fill would only keep the folds from sharing their rows.
+        has_gaps = self.imputer and np.isnan(self.X.data if is_sparse(self.X) else self.X).any()
+        return self._pipeline(imputer=self.imputer if has_gaps else None, scaler=self.scaler)
 
     def folds(self, options: Namespace) -> list[tuple[np.ndarray, np.ndarray]]:
         """Deal the rows into shuffled folds, with the classes spread evenly where they can be."""
@@ -127,7 +142,7 @@ class Job:
         return list(dealer.split(np.zeros(count), self.y))
 
     def fit_and_save(self, X: Any, options: Namespace) -> None:
-        """Train on the scaled rows, and write MODEL."""
+        """Train on the `transformed` rows, and write MODEL."""
         if is_classifier(self.svm) and (self.y == self.y.flat[0]).all():
             label = int(self.y[0])
             message = f"every row has the label {label}, so the model predicts nothing else"
@@ -148,6 +163,8 @@ def prepare(options: Namespace, svm: Any) -> Job:
     is_scaled = options.scale or options.scaler is not None
     if is_scaled and svm.kernel == "precomputed":
         raise ValueError("A precomputed kernel cannot be scaled.")
+    if options.missing and svm.kernel == "precomputed":
+        raise ValueError("A precomputed kernel cannot have gaps. Leave out --missing.")
     if is_scaled and svm.kernel == "chi2":
         raise ValueError("Scaling makes negative values, which the chi2 kernel does not take.")
     (X, y), layout = data.read_whole(options.data, inputs.reading(options, svm))
@@ -159,7 +176,20 @@ def prepare(options: Namespace, svm: Any) -> Job:
         y = _as_classes(np.asarray(y), options.data, may_be_one=may_be_one)
         if options.weight:
             svm.class_weight = _class_weight(options.weight, y) or None
-    columns = Columns(layout.pop("other_names", ())).fit(X) if isinstance(X, pd.DataFrame) else None
-    X = X if columns is None else columns.transform(X)
+    imputer, gap_facts, columns = None, {}, None
+    if options.missing and "index_base" in layout:
+        message = "in LIBSVM text an absent value is zero and not a gap, so --missing is ignored"
+        warnings.warn(message, stacklevel=1)
+    elif options.missing:
+        # A fold may have no value in some column, and must still have that column.
+        imputer = SimpleImputer(strategy="median", keep_empty_features=True)
+        gap_facts = {
+            "dropped_rows": layout.pop("dropped_rows"),
+            "filled_rows": int(gaps.rows_with_gaps(X).sum()),
+        }
+    if isinstance(X, pd.DataFrame):
+        columns = Columns(layout.pop("other_names", ()), allows_gaps=imputer is not None)
+        X = columns.fit(X).transform(X)
     scaler = Scaler(options.scaler or "range") if is_scaled else None
-    return Job(svm, X, y, layout, columns, scaler, layout.pop("kernel_columns", None))
+    kernel_columns = layout.pop("kernel_columns", None)
+    return Job(svm, X, y, layout, columns, imputer, scaler, kernel_columns, gap_facts)

@@ -72,12 +72,11 @@ def _results(model: Any, svm: Any, tally: Tally, options: Namespace) -> Iterator
     methods |= {"scores": "decision_function"} if options.scores else {}
     methods |= {"probabilities": "predict_proba"} if options.probabilities else {}
     step = max(_VALUES_AT_ONCE // (np.size(svm.intercept_) if len(methods) > 1 else 1), 1)
-    for X, y in data.read_pieces(options.data, inputs.reading(options, svm), model):
-        fitted, X = widths.matched(model, X)
-        for start in range(0, X.shape[0], step):
-            rows = X[start : start + step]
-            results = {name: getattr(fitted, method)(rows) for name, method in methods.items()}
-            tally.add(results["predictions"], None if y is None else y[start : start + step])
+    for piece in data.read_rows(options.data, inputs.reading(options, svm), model):
+        fitted, X = widths.matched(model, piece.X)
+        for rows in piece._replace(X=X).in_steps(step):
+            results = {name: getattr(fitted, method)(rows.X) for name, method in methods.items()}
+            tally.add(results["predictions"], rows.y, rows.has_label)
             yield results
 
 

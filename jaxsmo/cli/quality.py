@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier, is_regressor
 
-from jaxsmo._util.arrays import Indices
+from jaxsmo._util.arrays import Indices, Mask
 from jaxsmo.files import cells, words
 
 
@@ -51,12 +51,18 @@ class Tally:
     mean: Any = 0.0
     spread: Any = 0.0
 
-    def add(self, predicted: np.ndarray, y: np.ndarray | None) -> None:
+    def add(
+        self, predicted: np.ndarray, y: np.ndarray | None, has_label: Mask | None = None
+    ) -> None:
         self.rows += len(predicted)
         is_one_class = not is_classifier(self.svm) and not is_regressor(self.svm)
         if is_one_class:
             self.outliers += int((predicted < 0).sum())
         if y is None or y.shape != predicted.shape:
+            return
+        if has_label is not None:
+            predicted, y = predicted[has_label], y[has_label]
+        if not len(y):
             return
         if is_regressor(self.svm):
             self._add_errors(predicted, y.astype(np.float64))

@@ -53,8 +53,7 @@ def _explore(
     job: fitting.Job, axes: Axes, growing: list[str], options: Namespace
 ) -> tuple[list[dict[str, float]], np.ndarray]:
     """Return the points of the final grid, smallest first, and their mean scores."""
-    # Each fold fits its own scaling, so that its held-out rows have no say in it.
-    model, folds = clone(job.model(with_columns=False)), job.folds(options)
+    model, folds = clone(job.model_for_folds()), job.folds(options)
     prefix = "svm__" if isinstance(model, Pipeline) else ""
     if hasattr(job.svm, "probability"):
         model.set_params(**{f"{prefix}probability": False})
@@ -90,7 +89,7 @@ def run(options: Namespace) -> None:
         paths.check_output(options.plot, options.data, options.model)
     options.scale &= options.kernel not in ("precomputed", "chi2")
     job = fitting.prepare(options, fitting.estimator(options, but=("C", "gamma", "nu")))
-    start, X, svm = time.perf_counter(), job.scaled(), job.svm
+    start, X, svm = time.perf_counter(), job.transformed(), job.svm
     target_unit = 1.0 if is_classifier(svm) else float(np.std(job.y)) or 1.0
     if hasattr(svm, "epsilon") and options.epsilon is None:
         svm.epsilon = _TUBE * target_unit
@@ -104,6 +103,7 @@ def run(options: Namespace) -> None:
     facts = {
         "device": report.device_name(options.device),
         **info.describe(job.model()),
+        **job.gap_facts,
         "folds": options.folds,
         "grid_points": len(points),
         "failed_points": int(np.isnan(means).sum()) or None,

@@ -11,8 +11,8 @@ from jaxsmo.solvers import checkpoint
 
 
 def _cross_validate(job: fitting.Job, options: Namespace) -> dict[str, Any]:
-    """Score each row by the fit, scaling included, that held it out."""
-    model, folds = job.model(with_columns=False), job.folds(options)
+    """Score each row by the fit, medians and scaling included, that held it out."""
+    model, folds = job.model_for_folds(), job.folds(options)
     verbose = int(fitting.shows_progress(options))
     tally = Tally(job.svm)
     tally.add(jaxsmo.cross_val_predict(model, job.X, job.y, cv=folds, verbose=verbose), job.y)
@@ -32,8 +32,10 @@ def run(options: Namespace) -> None:
     scores = {} if options.folds is None else _cross_validate(job, options)
     if options.model is not None:
         with checkpoint.kept(options.checkpoint) as job.svm.checkpoint:
-            job.fit_and_save(job.scaled(), options)
+            job.fit_and_save(job.transformed(), options)
         facts |= info.describe(job.model())
     # With -v the score is the result, which svm-train prints under -q too.
     options.quiet &= not scores
-    report.show({**facts, **scores, "seconds": time.perf_counter() - start}, options)
+    report.show(
+        {**facts, **job.gap_facts, **scores, "seconds": time.perf_counter() - start}, options
+    )

@@ -12,6 +12,11 @@ import pandas as pd
 from jaxsmo._util.arrays import Floats
 
 _MISSING = frozenset(("", "?", "na", "n/a", "#n/a", "nan", "null"))
+# Among texts these may be categories, but among numbers they can only mark a gap.
+_NO_NUMBER = _MISSING | {
+    *("none", "nil", "missing", "<na>", "#na", "n.a.", "-nan", "\\n"),
+    *(".", "..", "-", "--", "–", "—"),
+}
 # What someone meant as a number, readable or not: 1e-3, (2.5), $1,200, 40 %, 3.5kg, 12 cm.
 _NUMBER_LIKE = re.compile(
     r"[-+(]?[$€£¥]?\s?-?(?=[.,]?\d)[\d.,'\s]+(e[-+]?\d+)?"
@@ -38,6 +43,10 @@ def _plainly(cell: str) -> str:
 
 def is_missing(cell: str) -> bool:
     return cell.strip().lower() in _MISSING
+
+
+def is_missing_number(cell: str) -> bool:
+    return cell.strip().lower() in _NO_NUMBER
 
 
 def is_number_like(cell: str) -> bool:

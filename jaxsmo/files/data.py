@@ -19,9 +19,9 @@ from scipy import sparse
 from jaxsmo._util import archive
 from jaxsmo._util.arrays import is_sparse
 from jaxsmo._util.writing import FilePath
-from jaxsmo.files import dialect, foreign, libsvm_text, roles, steps, table, words
+from jaxsmo.files import dialect, foreign, gaps, libsvm_text, npz, roles, steps, table, words
 from jaxsmo.files.model import SIGNATURE_BYTES, format_of
-from jaxsmo.files.reading import LONGEST_LINE, Expected, Layout, Lines, Piece, Reading
+from jaxsmo.files.reading import LONGEST_LINE, Expected, Layout, Lines, Piece, Reading, Rows
 
 # Characters of text, or values of an array, in one piece: enough to keep the device busy.
 PIECE = 1 << 22
@@ -99,41 +99,6 @@ def _opened(path: FilePath, reading: Reading, expected: Expected) -> Iterator[tu
     raise ValueError(f"{os.fspath(path)}: {reason}.")
 
 
-def _read_arrays(bundle: zipfile.ZipFile, reading: Reading) -> Piece:
-    names = [name.removesuffix(".npy") for name in bundle.namelist() if name.endswith(".npy")]
-    rows = reading.array or ("x" if "x" in names and "X" not in names else "X")
-    label = reading.label or "y" + rows[1:]
-    if not names:
-        raise ValueError(
-            "it is a ZIP archive with no arrays. Unpack it or, if it is a workbook, save it as CSV"
-        )
-    for name in (rows, reading.label or rows):
-        if name not in names:
-            raise ValueError(
-                f"it has no array {name!r}, only {words.listed(names)}. Name the rows with --array "
-                "and the labels with --label"
-            )
-    X = archive.read_array(bundle, f"{rows}.npy")
-    if X.ndim != 2 or X.dtype.kind not in "biuf" or not X.size:
-        raise ValueError(
-            f"{rows} must be a 2-D array of numbers; it is {X.dtype}, of shape {X.shape}"
-        )
-    y = None
-    if label in names and label != rows and not reading.no_label:
-        y = archive.read_array(bundle, f"{label}.npy")
-        if y.ndim not in (1, 2) or len(y) != len(X) or y.dtype.kind not in "biufSU":
-            raise ValueError(
-                f"{label} must have {len(X):,} labels; it is {y.dtype}, of shape {y.shape}"
-            )
-        y = y.astype(str) if y.dtype.kind == "S" else y
-        y = y[:, 0] if y.shape[1:] == (1,) else y
-    for name, array in ((rows, X), (label, y)):
-        if array is not None and array.dtype.kind == "f" and not np.isfinite(array).all():
-            place = np.unravel_index(np.isfinite(array).argmin(), array.shape)
-            raise ValueError(f"{name}{[int(i) for i in place]} is {array[place]}")
-    return Piece(X, y)
-
-
 def joined(pieces: list[Piece]) -> Piece:
     """Put a file's pieces together."""
     rows, labels = zip(*pieces, strict=True)
@@ -187,23 +152,38 @@ def _libsvm_for_training(parts: Iterator[Lines], reading: Reading) -> tuple[Piec
     return Piece(steps.compact(X), y), {"index_base": base}
 
 
+def _arrays_for_training(bundle: zipfile.ZipFile, reading: Reading) -> tuple[Piece, Layout, int]:
+    rows, found = npz.read(bundle, reading, is_training=True)
+    found.check_for_training(reading)
+    return gaps.labelled(rows), {}, len(rows.X)
+
+
+def _table_for_training(content: Iterator[Lines], reading: Reading) -> tuple[Piece, Layout, int]:
+    """Return the rows that have a label, the layout, and the count of all rows."""
+    head = next(content)
+    form, plan, pieces, count = dialect.find(head, reading, Expected()), None, [], 0
+    for block in table.blocks(head, content, form, reading.decimal):
+        plan = plan or roles.for_training(block, reading)
+        pieces.append(gaps.labelled(plan.read(block, reading)))
+        count += len(block.lines)
+    assert plan is not None and plan.layout is not None
+    plan.gaps.check_for_training(reading)
+    return plan.without_empty_columns(joined(pieces)), plan.layout, count
+
+
 def read_whole(path: FilePath, reading: Reading) -> tuple[Piece, Layout]:
     """Read a training file, and return with it what a model should keep of its layout."""
     with _opened(path, reading, Expected()) as (kind, content):
-        if kind == "npz":
-            return _read_arrays(content, reading), {}
         if kind == "libsvm":
             return _libsvm_for_training(content, reading)
-        head = next(content)
-        form, plan, pieces = dialect.find(head, reading, Expected()), None, []
-        for block in table.blocks(head, content, form, reading.decimal):
-            plan = plan or roles.for_training(block, reading)
-            pieces.append(plan.read(block, reading))
-    assert plan is not None and plan.layout is not None
-    whole = joined(pieces)
+        read = _arrays_for_training if kind == "npz" else _table_for_training
+        whole, layout, count = read(content, reading)
+        whole = gaps.usable(whole, count, reading)
+    if reading.missing is not None:
+        layout["dropped_rows"] = count - len(whole.X)
     for doubt in roles.doubts(whole):
         warnings.warn(doubt, stacklevel=2)
-    return whole, plan.layout
+    return whole, layout
 
 
 def _libsvm_for_model(part: Lines, reading: Reading, expected: Expected) -> Piece:
@@ -227,23 +207,36 @@ def _libsvm_for_model(part: Lines, reading: Reading, expected: Expected) -> Piec
     return Piece(sparse.hstack([known, X[:, [0]]], format="csr"), y)
 
 
-def read_pieces(path: FilePath, reading: Reading, model: Any) -> Iterator[Piece]:
-    """Yield a file's rows as `model` takes them, but that sparse ones may have any width."""
+def read_rows(path: FilePath, reading: Reading, model: Any) -> Iterator[Rows]:
+    """Yield all of a file's rows as `model` takes them, but that sparse ones may have any width."""
     expected = roles.expectations(model)
     width = expected.width
     with _opened(path, reading, expected) as (kind, content):
         if kind == "npz":
-            X, y = _read_arrays(content, reading)
-            if X.shape[1] != width:
-                raise ValueError(f"it has {X.shape[1]} columns, and the model takes {width}")
-            for start in range(0, len(X), step := max(PIECE // width, 1)):
-                yield Piece(X[start : start + step], None if y is None else y[start : start + step])
+            rows, found = npz.read(content, reading, is_training=False)
+            if rows.X.shape[1] != width:
+                raise ValueError(f"it has {rows.X.shape[1]} columns, and the model takes {width}")
+            found.check_for_model(expected.fills_gaps)
+            yield from rows.in_steps(max(PIECE // width, 1))
         elif kind == "libsvm":
             pieces = (_libsvm_for_model(part, reading, expected) for part in content)
-            yield from (piece for piece in pieces if piece.X.shape[0])
+            yield from (Rows(*piece) for piece in pieces if piece.X.shape[0])
         else:
             head = next(content)
             form, plan = dialect.find(head, reading, expected), None
             for block in table.blocks(head, content, form, reading.decimal):
                 plan = plan or roles.for_model(block, reading, expected)
-                yield plan.read(block, reading)
+                rows = plan.read(block, reading)
+                plan.gaps.check_for_model(expected.fills_gaps)
+                yield rows
+
+
+def read_pieces(path: FilePath, reading: Reading, model: Any) -> Iterator[Piece]:
+    """Like `read_rows`, but where only some rows have a label, the others are left out."""
+    for rows in read_rows(path, reading, model):
+        if rows.has_label is not None and not rows.has_label.any():
+            yield Piece(rows.X, None)
+            continue
+        if (piece := gaps.labelled(rows)).X is not rows.X:
+            warnings.warn("the rows that have no label are left out", stacklevel=2)
+        yield piece

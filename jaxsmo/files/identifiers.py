@@ -30,7 +30,7 @@ def hardly_repeats(column: np.ndarray) -> bool:
 
 def could_be_ids(column: np.ndarray) -> bool:
     """Tell whether (n,) cells are texts or whole numbers that hardly repeat."""
-    if not hardly_repeats(column):
+    if not len(column) or not hardly_repeats(column):
         return False
     return not cells.holds_numbers(column) or _whole_numbers(column) is not None
 

@@ -1,6 +1,6 @@
 """What a user may say about a data file, and what a reader hands back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -26,6 +26,7 @@ class Reading:
     encoding: str | None = None
     index_base: int | None = None
     array: str | None = None
+    missing: Literal["median", "drop"] | None = None
     # "classes" are yet to be learnt, and one-class training leaves its labels "unused".
     labels_are: Literal["numbers", "text", "classes", "unused"] = "classes"
     is_kernel_matrix: bool = False
@@ -38,6 +39,19 @@ class Piece(NamedTuple):
     y: np.ndarray | None
 
 
+class Rows(NamedTuple):
+    """A `Piece` as a reader finds it. Gaps in `X` are NaN."""
+
+    X: Any
+    y: np.ndarray | None
+    has_label: np.ndarray | None = None  # (n,) booleans; `y` means nothing where they are false
+
+    def in_steps(self, step: int) -> Iterator["Rows"]:
+        for start in range(0, self.X.shape[0], step):
+            X, *others = (None if part is None else part[start : start + step] for part in self)
+            yield Rows(X, *others)
+
+
 class Lines(NamedTuple):
     first: int  # the number of the first, from 1
     lines: list[str]
@@ -45,8 +59,9 @@ class Lines(NamedTuple):
 
 # What a model keeps of its training file, to read later files alike: `index_base` for LIBSVM text;
 # for a table the count of `columns`, the places of the `features`, the `label` and the `ids`, and
-# the `label_name`, `delimiter` and `decimal` mark. A reader adds two entries that the fit takes
-# out: a table's `other_names`, and a precomputed kernel's `kernel_columns`.
+# the `label_name`, `delimiter` and `decimal` mark. A reader adds entries that the fit takes
+# out: a table's `other_names`, the count of `dropped_rows`, and a precomputed kernel's
+# `kernel_columns`.
 Layout: TypeAlias = dict[str, Any]
 
 
@@ -59,6 +74,7 @@ class Expected(NamedTuple):
     width: int = 0
     classes: Sequence[str] = ()
     layout: Mapping[str, Any] = MappingProxyType({})
+    fills_gaps: bool = False
 
     def texts(self) -> set[str]:
         """Return every text that a row of data is known to hold."""

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxsmo._util.arrays import Mask
 from jaxsmo.files import identifiers, steps, words
-from jaxsmo.files.reading import Expected, Layout, Piece, Reading
+from jaxsmo.files.gaps import Gaps
+from jaxsmo.files.reading import Expected, Layout, Piece, Reading, Rows
 from jaxsmo.files.table import TableRows
 
 # A text column with more distinct values than this, and than half its rows, names the rows.
@@ -29,42 +31,77 @@ class Roles:
     unused: list[int] = field(default_factory=list)  # nameless, and so bound to stay empty
     layout: Layout | None = None  # set for training
     trained: Mapping[str, Any] = field(default_factory=dict)  # set for a model: its own layout
+    gaps: Gaps = field(default_factory=Gaps)  # in the rows so far
 
     def _remedy(self, place: int) -> str:
         if self.layout is None:
             return ""
         return f". If the column holds categories, give --categorical {place + 1}"
 
-    def _labels(self, block: TableRows, are_numbers: bool) -> np.ndarray | None:
-        if self.label is None or (self.layout is None and block.is_missing(self.label)):
-            return None
-        if self.label in self.text:
-            return block.text(self.label, self.text[self.label], self._remedy(self.label))
-        other = ". If another column holds the label, name it with --label"
-        if are_numbers:
-            return block.numbers(self.label, other)
-        return block.class_labels(self.label, self._remedy(self.label) or other)
+    def _count_gaps(self, block: TableRows, place: int, are_gaps: Mask) -> None:
+        if not are_gaps.any():
+            return
+        self.gaps.counts[place, block.title(place)] += int(are_gaps.sum())
+        self.gaps.first = self.gaps.first or block.describe_gap(are_gaps.argmax(), place)
+        if place in self.text and not self.gaps.hint:
+            self.gaps.hint = f". To read such marks as categories, give --categorical {place + 1}"
 
-    def read(self, block: TableRows, reading: Reading) -> Piece:
+    def _feature(self, block: TableRows, place: int) -> np.ndarray:
+        if place in self.text:
+            column = block.text(place, self.text[place])
+        else:
+            column = block.numbers(place, self._remedy(place))
+        self._count_gaps(block, place, pd.isna(column))
+        return column
+
+    def _labels(self, block: TableRows, reading: Reading) -> tuple[np.ndarray | None, Mask | None]:
+        """Return the labels, and which rows have one."""
+        place, is_training = self.label, self.layout is not None
+        if place is None or (not is_training and block.is_missing(place)):
+            return None, None
+        other = ". If another column holds the label, name it with --label"
+        if place in self.text:
+            are_gaps = pd.isna(y := block.text(place, self.text[place]))
+        elif reading.labels_are == "numbers":
+            are_gaps = np.isnan(y := block.numbers(place, other))
+        else:
+            y, are_gaps = block.class_labels(place, self._remedy(place) or other)
+        if is_training and reading.labels_are == "unused" and are_gaps.any():
+            return None, None
+        if is_training:
+            self._count_gaps(block, place, are_gaps)
+        return y, ~are_gaps
+
+    def read(self, block: TableRows, reading: Reading) -> Rows:
         for place in self.unused:
             block.require_empty(place)
         used = self.features if self.label is None else [*self.features, self.label]
         block.settle_decimal([place for place in used if place not in self.text], self.trained)
         if self.layout is not None:
             self.layout["decimal"] = block.decimal
-        columns = [
-            block.text(place, self.text[place], self._remedy(place))
-            if place in self.text
-            else block.numbers(place, self._remedy(place))
-            for place in self.features
-        ]
-        y = self._labels(block, reading.labels_are == "numbers")
+        columns = [self._feature(block, place) for place in self.features]
         if self.text.keys() & self.features:
-            return Piece(
-                pd.DataFrame(dict(zip(self.names or range(len(columns)), columns, strict=True))), y
-            )
-        X = np.stack(columns, axis=1)
-        return Piece(pd.DataFrame(X, columns=self.names) if self.names else X, y)
+            X = pd.DataFrame(dict(zip(self.names or range(len(columns)), columns, strict=True)))
+        else:
+            X = np.stack(columns, axis=1)
+            X = pd.DataFrame(X, columns=self.names) if self.names else X
+        return Rows(X, *self._labels(block, reading))
+
+    def without_empty_columns(self, whole: Piece) -> Piece:
+        """Take the features that have no value at all out of a training table and its layout."""
+        assert self.layout is not None
+        X, are_empty = whole.X, np.asarray(pd.isna(whole.X)).all(axis=0)
+        if are_empty.all() or not are_empty.any():
+            return whole
+        titles = dict(self.gaps.counts.keys())
+        for number in np.flatnonzero(are_empty)[::-1]:
+            title = titles[self.features[number]]
+            warnings.warn(f"{title} has no values, so it is left out", stacklevel=2)
+            del self.layout["features"][number]
+            if self.names:
+                self.layout["other_names"].append(self.names[number])
+        X = X.loc[:, ~are_empty] if isinstance(X, pd.DataFrame) else X[:, ~are_empty]
+        return Piece(X, whole.y)
 
 
 def _columns(block: TableRows) -> tuple[list[int], list[int]]:
@@ -95,7 +132,7 @@ def _place(block: TableRows, option: str, wanted: str) -> int:
 
 def _holds_ids(block: TableRows, place: int, *, is_first: bool) -> bool:
     name = block.dialect.names[place] if block.dialect.names else ""
-    return identifiers.holds_ids(block.cells[:, place], name, is_first=is_first)
+    return identifiers.holds_ids(block.present(place), name, is_first=is_first)
 
 
 def _choose_label(block: TableRows, reading: Reading, columns: list[int]) -> int | None:
@@ -150,14 +187,13 @@ def for_training(block: TableRows, reading: Reading) -> Roles:
     if names:
         words.refuse_twins(names, [names[place] for place in features])
     text: dict[int, Collection[str] | None] = {
-        place: () for place in features if not block.holds_numbers(place)
+        place: ()
+        for place in features
+        if not block.holds_numbers(place, may_have_gaps=bool(reading.missing) and place != label)
+        # Should a column that starts empty go on with texts, those are refused and not misread.
+        and not block.is_missing(place)
     }
     text |= {_place(block, "--categorical", name): None for name in reading.categorical or ()}
-    for place in features:
-        if text.get(place, ()) is not None and block.is_missing(place):
-            block.fail(
-                0, place, f"the column has no values. Leave it out with --ignore {place + 1}"
-            )
     if label is not None:
         features.remove(label)
         if reading.labels_are == "numbers":
@@ -192,6 +228,7 @@ def expectations(model: Any) -> Expected:
         width=first.n_features_in_,
         classes=[words.tidy(label) for label in getattr(svm, "classes_", ())],
         layout=layout,
+        fills_gaps=steps.imputer(model) is not None,
     )
 
 
@@ -210,7 +247,7 @@ def _by_position(
         wanted = f"{total}, or {total - 1} without the label" if label is not None else total
         raise ValueError(f"it has {len(columns)} columns, and the model takes {wanted}")
     places = fitting[0]
-    if not all(identifiers.could_be_ids(block.cells[:, places[p]]) for p in ids & places.keys()):
+    if not all(identifiers.could_be_ids(block.present(places[p])) for p in ids & places.keys()):
         places = fitting[-1]
     return [places[place] for place in features], places.get(total if label is None else label)
 
@@ -218,7 +255,7 @@ def _by_position(
 def for_model(block: TableRows, reading: Reading, expected: Expected) -> Roles:
     """Find a model's columns: by name if both sides have names, and otherwise by position."""
     (columns, unused), header = _columns(block), block.dialect.names
-    names, other_names, categories, count, classes, layout = expected
+    names, other_names, categories, count, classes, layout, _ = expected
     chosen = None if reading.label is None else _place(block, "--label", reading.label)
     if names and header:
         places = words.find_columns(names, header, other_names)
@@ -259,7 +296,7 @@ def doubts(whole: Piece) -> Iterator[str]:
     if whole.y is not None and whole.y.dtype == object:
         columns["the label"] = pd.Series(whole.y)
     for title, column in columns.items():
-        distinct = column.unique()
+        distinct = column.dropna().unique()
         if title != "the label" and len(distinct) > max(_MANY_CATEGORIES, len(column) / 2):
             yield (
                 f"{title} has {len(distinct):,} different texts in {len(column):,} rows, such as "
@@ -268,5 +305,5 @@ def doubts(whole: Piece) -> Iterator[str]:
         spellings = Counter(map(words.loosely, distinct))
         if alike := sorted(value for value in distinct if spellings[words.loosely(value)] > 1):
             yield f"{title} has {words.listed(alike)}, which count as different values"
-        if words.loosely(column.iloc[-1]) in ("total", "totals", "sum", "grandtotal"):
+        if words.loosely(str(column.iloc[-1])) in ("total", "totals", "sum", "grandtotal"):
             yield f"the last row has {column.iloc[-1]!r} in {title}, and counts as a row of data"

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
 from sklearn.utils.sparsefuncs import mean_variance_axis, min_max_axis
 from sklearn.utils.validation import check_array, validate_data
 
 from jaxsmo._util.arrays import Floats, Matrix, is_sparse
-from jaxsmo.files import words
+from jaxsmo.files import cells, words
 from jaxsmo.gram.centres import centred
 
 # Scaling keeps two numbers for every column, used or not.
@@ -30,6 +31,12 @@ def split(model: Any) -> tuple[list[Any], Any]:
         return [], model
     *front, svm = (step for _, step in model.steps)
     return [step for step in front if step not in (None, "passthrough")], svm
+
+
+def imputer(model: Any) -> SimpleImputer | None:
+    """Return the step that fills a model's NaN, if it has one."""
+    imputers = (step for step in split(model)[0] if isinstance(step, SimpleImputer))
+    return next((step for step in imputers if pd.isna(step.missing_values)), None)
 
 
 def resized(X: Matrix, width: int) -> sparse.csr_array:
@@ -50,10 +57,13 @@ class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     The result has the numeric columns first. A category that the fit did not see gets only zeros.
     A column of the training table that is in `other_names` never stands in for a similar name.
+    A gap in a text column gets only zeros too: with `allows_gaps`, without a warning.
     """
 
-    def __init__(self, other_names: Sequence[str] = ()) -> None:
-        self.other_names = other_names
+    allows_gaps = False  # Earlier pickles lack the attribute.
+
+    def __init__(self, other_names: Sequence[str] = (), allows_gaps: bool = False) -> None:
+        self.other_names, self.allows_gaps = other_names, allows_gaps
 
     def fit(self, X: pd.DataFrame, y: Any = None) -> Self:
         self.n_features_in_ = X.shape[1]
@@ -61,7 +71,7 @@ class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             self.feature_names_in_ = X.columns.to_numpy(object)
         # For each text column's place, its sorted categories.
         self.categories_: dict[int, list[str]] = {
-            place: sorted({words.tidy(value) for value in X.iloc[:, place].unique()})
+            place: sorted({words.tidy(value) for value in X.iloc[:, place].dropna().unique()})
             for place, dtype in enumerate(X.dtypes)
             if not pd.api.types.is_numeric_dtype(dtype)
         }
@@ -82,12 +92,17 @@ class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _one_hot(self, column: pd.Series, place: int) -> sparse.csr_array:
         categories = self.categories_[place]
-        codes, values = pd.factorize(column.fillna(""))
+        codes, values = pd.factorize(column.astype(object).where(column.notna(), ""))
         places = words.find(values, categories)
-        if (places < 0).any():
+        unseen = [
+            value
+            for value in values[places < 0]
+            if not (self.allows_gaps and cells.is_missing(words.plain(value)))
+        ]
+        if unseen:
             name = repr(column.name) if isinstance(column.name, str) else place + 1
-            unseen = words.listed(values[places < 0])
-            message = f"column {name} holds categories that training did not see: {unseen}"
+            listing = words.listed(unseen)
+            message = f"column {name} holds categories that training did not see: {listing}"
             warnings.warn(message, stacklevel=2)
         rows = np.flatnonzero(places[codes] >= 0)
         entries = np.ones(len(rows)), (rows, places[codes[rows]])
@@ -98,7 +113,7 @@ class Columns(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             return resized(X, self.n_features_in_)
         table = self._in_order(X)
         numeric = [place for place in range(table.shape[1]) if place not in self.categories_]
-        numbers = table.iloc[:, numeric].to_numpy(np.float64)
+        numbers = table.iloc[:, numeric].to_numpy(np.float64, na_value=np.nan)
         if not self.categories_:
             return numbers
         coded = [self._one_hot(table.iloc[:, place], place) for place in self.categories_]

@@ -2,13 +2,13 @@
 
 import itertools
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from jaxsmo._util.arrays import Indices
+from jaxsmo._util.arrays import Indices, Mask
 from jaxsmo.files import cells, records, words
 from jaxsmo.files.dialect import Dialect
 from jaxsmo.files.reading import Lines
@@ -59,8 +59,15 @@ class TableRows:
         name = names[place] if place < len(names) else ""
         return f"column {place + 1}" + (f" ({words.listed([name])})" if name else "")
 
+    def _where(self, row: int | np.integer, place: int) -> str:
+        return f"line {self.lines[row]}, {self.title(place)}"
+
     def fail(self, row: int | np.integer, place: int, fault: str) -> NoReturn:
-        raise ValueError(f"line {self.lines[row]}, {self.title(place)}: {fault}")
+        raise ValueError(f"{self._where(row, place)}: {fault}")
+
+    def describe_gap(self, row: int | np.integer, place: int) -> str:
+        cell = words.tidy(self.cells[row, place])
+        return f"{self._where(row, place)}: the value is missing{f' ({cell!r})' * bool(cell)}"
 
     def _distinct(self, place: int) -> tuple[Indices, list[str]]:
         codes, distinct = pd.factorize(self.cells[:, place])
@@ -76,9 +83,19 @@ class TableRows:
         """Tell whether a column has no value at all."""
         return all(map(cells.is_missing, self.cells[:, place]))
 
-    def holds_numbers(self, place: int) -> bool:
+    def _are(self, kind: Callable[[str], bool], place: int) -> Mask:
+        codes, distinct = pd.factorize(self.cells[:, place])
+        return np.asarray(np.array([kind(cell) for cell in distinct])[codes])
+
+    def present(self, place: int) -> np.ndarray:
+        """Return a column's cells, without those that could mark a gap."""
+        return np.asarray(self.cells[~self._are(cells.is_missing_number, place), place])
+
+    def holds_numbers(self, place: int, *, may_have_gaps: bool = False) -> bool:
         column = self.cells[:, place]
-        return cells.plain_numbers(column) is not None or cells.holds_numbers(column)
+        if cells.plain_numbers(column) is not None:
+            return True
+        return cells.holds_numbers(self.present(place) if may_have_gaps else column)
 
     def settle_decimal(self, places: list[int], trained: Mapping[str, Any]) -> None:
         """Find the decimal mark from these columns of numbers, unless it is known.
@@ -107,34 +124,42 @@ class TableRows:
                 self.fail(row, places[column], f"{fault}. Give --decimal . or --decimal ,")
         self.decimal = usual or "."
 
-    def numbers(self, place: int, remedy: str = "") -> np.ndarray:
-        """Return a column as (n,) finite float64 values."""
+    def numbers(
+        self, place: int, remedy: str = "", is_gap: Callable[[str], bool] = cells.is_missing_number
+    ) -> np.ndarray:
+        """Return a column as (n,) float64 values, which are finite but for NaN in the gaps."""
         values = cells.numbers(self.cells[:, place], self.decimal or ".")
-        if not np.isfinite(values).all():
-            row = np.isfinite(values).argmin()
-            cell = words.tidy(self.cells[row, place])
-            if cells.is_missing(cell):
-                self.fail(row, place, f"the value is missing{f' ({cell!r})' * bool(cell)}")
-            mark = " with a decimal comma" * (self.decimal == ",")
-            self.fail(row, place, f"{words.listed([cell])} is not a finite number{mark}{remedy}")
+        for row in np.flatnonzero(~np.isfinite(values)):
+            if not is_gap(cell := self.cells[row, place]):
+                mark = " with a decimal comma" * (self.decimal == ",")
+                fault = f"{words.listed([words.tidy(cell)])} is not a finite number{mark}"
+                self.fail(row, place, fault + remedy)
         return values
 
-    def class_labels(self, place: int, remedy: str = "") -> np.ndarray:
-        """Return a column of numbers as (n,) classes: all strings if any of them is a code."""
-        self.numbers(place, remedy)
-        codes, distinct = self._distinct(place)
-        labels = [cells.class_label(cell, self.decimal or ".") for cell in distinct]
-        has_codes = any(isinstance(label, str) for label in labels)
-        return (words.as_texts(labels) if has_codes else np.array(labels))[codes]
+    def class_labels(self, place: int, remedy: str = "") -> tuple[np.ndarray, Mask]:
+        """Return a column of numbers as (n,) classes, and where its gaps are.
 
-    def text(self, place: int, allowed: Collection[str] | None, remedy: str = "") -> np.ndarray:
-        """Return a column as (n,) strings. Marks of a missing value must be `allowed`, if given."""
+        The classes are all strings if any of them is a code.
+        """
+        # A word such as "none" is more likely to be one more class than a gap.
+        are_gaps = np.isnan(self.numbers(place, remedy, cells.is_missing))
         codes, distinct = self._distinct(place)
-        for code, cell in enumerate(distinct):
-            if allowed is not None and cells.is_missing(cell) and cell not in allowed:
-                fault = f"the value is missing{f' ({cell!r})' * bool(cell)}{remedy}"
-                self.fail((codes == code).argmax(), place, fault)
-        return np.array(distinct, object)[codes]
+        mark = self.decimal or "."
+        labels = [0 if cells.is_missing(c) else cells.class_label(c, mark) for c in distinct]
+        has_codes = any(isinstance(label, str) for label in labels)
+        return (words.as_texts(labels) if has_codes else np.array(labels))[codes], are_gaps
+
+    def text(self, place: int, allowed: Collection[str] | None) -> np.ndarray:
+        """Return a column as (n,) strings, with `None` in the gaps.
+
+        The marks of a missing value that are `allowed` stay texts. `None` allows them all.
+        """
+        codes, distinct = self._distinct(place)
+        texts = [
+            None if allowed is not None and cells.is_missing(cell) and cell not in allowed else cell
+            for cell in distinct
+        ]
+        return np.array(texts, object)[codes]
 
 
 def blocks(
