@@ -31,6 +31,7 @@ _HOMES = {
     "chunked": "pure.chunks",
     "Fit": "pure.fitted",
     "fit_across_hosts": "estimators.several_hosts",
+    "compress": "estimators.compression",
     "tune": "search.tuning",
     "GridSearchCV": "search.grid",
     "cross_val_score": "search.validation",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from jaxsmo import plots as plots
     from jaxsmo.core import rules as rules
     from jaxsmo.core.rules import Rule as Rule
+    from jaxsmo.estimators.compression import compress as compress
     from jaxsmo.estimators.linear import LinearSVC as LinearSVC
     from jaxsmo.estimators.linear import LinearSVR as LinearSVR
     from jaxsmo.estimators.several_hosts import fit_across_hosts as fit_across_hosts

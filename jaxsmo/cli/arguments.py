@@ -184,6 +184,16 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     add("-b", dest="probabilities", type=_SWITCH, metavar="0|1", help="1 is --probabilities")
 
 
+def _add_compress(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("output", metavar="OUT", help="the file to write")
+    size = parser.add_mutually_exclusive_group().add_argument
+    size("-n", "--vectors", type=_at_least(1), metavar="N", help="how many to keep")
+    size("-e", "--tol", type=float, help="or the disagreement with MODEL to allow")
+    add("--seed", type=_at_least(0), default=0, help="for the start and the held-out rows")
+    add("--force", action="store_true", help="let OUT replace a file that is not a model")
+
+
 def _commands() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     description = "Train, tune, inspect and use support vector machines."
     parser = _Parser(prog="jaxsmo", description=description, allow_abbrev=False)
@@ -195,6 +205,7 @@ def _commands() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
             "train": "Train a model on a data file.",
             "search": "Find the best C and gamma by cross-validation, and train with them.",
             "predict": "Write a prediction for each row of a data file.",
+            "compress": "Write a model with far fewer vectors that predicts nearly the same.",
             "plot": "Draw a model over a data file.",
             "info": "Describe a model file.",
             "export": "Write a model that LIBSVM's svm-predict reads.",
@@ -203,21 +214,22 @@ def _commands() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     }
     for name, command in commands.items():
         command.set_defaults(command=name)
-        if name in ("train", "search", "predict", "plot"):
+        if name in ("train", "search", "predict", "compress", "plot"):
             command.add_argument("data", metavar="DATA", help=_DATA)
-        if name in ("predict", "plot", "info", "export"):
+        if name in ("predict", "compress", "plot", "info", "export"):
             command.add_argument("model", metavar="MODEL", help="ours, or one from svm-train")
-        if name in ("predict", "plot", "demo"):
+        if name in ("predict", "compress", "plot", "demo"):
             _add_device(command.add_argument)
-        if name in ("predict", "plot"):
+        if name in ("predict", "compress", "plot"):
             _add_reading(command, is_training=False)
-        if name in ("train", "search", "predict"):
+        if name in ("train", "search", "predict", "compress"):
             command.add_argument("-q", "--quiet", action="store_true", help="print no summary")
         if name not in ("plot", "export"):
             command.add_argument("--json", action="store_true", help="report as one JSON object")
     _add_train(commands["train"])
     _add_search(commands["search"])
     _add_predict(commands["predict"])
+    _add_compress(commands["compress"])
     commands["plot"].add_argument("output", metavar="PICTURE", help="a .png, .svg or .pdf file")
     add = commands["export"].add_argument
     add("output", metavar="OUT", help="the file to write")
