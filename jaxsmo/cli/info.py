@@ -4,10 +4,11 @@ from argparse import Namespace
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import is_classifier, is_regressor
 
 from jaxsmo.cli import report
 from jaxsmo.cli.arguments import TYPES
+from jaxsmo.estimators.compressed import Compressed, original_type
 from jaxsmo.estimators.inputs import is_linear_model
 from jaxsmo.files import roles, steps
 from jaxsmo.files.model import load
@@ -23,11 +24,22 @@ def _kernel(svm: Any) -> dict[str, Any]:
     return {"kernel": svm.kernel, **fields}
 
 
+def _compression(svm: Compressed) -> dict[str, Any]:
+    is_regression = is_regressor(svm)
+    return {
+        "compressed_from": svm.original_n_vectors_,
+        "held_out_rows": svm.n_held_out_,
+        "agreement_r2" if is_regression else "agreement": svm.agreement_,
+        "class_agreement": None if is_regression else svm.class_agreement_.round(4),
+        "is_an_optimum": False,
+    }
+
+
 def describe(model: Any) -> dict[str, Any]:
     """Return what a model is and how its fit ended. What its file does not record is `None`."""
     front, svm = steps.split(model)
     names, _, categories, width, *_ = roles.expectations(model)
-    kind = next(name for name, kind in TYPES.items() if kind == type(svm).__name__)
+    kind = next(name for name, kind in TYPES.items() if kind == original_type(svm))
     facts = {"type": kind, **_kernel(svm)}
     is_recorded = hasattr(svm, "shape_fit_")  # svm-train's files keep only what predicts
     if is_recorded:
@@ -46,13 +58,17 @@ def describe(model: Any) -> dict[str, Any]:
         "classes": getattr(svm, "classes_", None),
         "multi_class": svm._coding if is_classifier(svm) and svm._coding != "binary" else None,
         "probabilities": bool(np.size(getattr(svm, "probA_", ()))) or None,
-        "support_vectors": len(svm.support_) if hasattr(svm, "support_") else None,
+        "support_vectors": None if is_linear_model(svm) else svm.dual_coef_.shape[1],
+    }
+    if isinstance(svm, Compressed):
+        return facts | details | _compression(svm)
+    outcome = {
         "objective": float(np.sum(svm.objective_)) if is_recorded else None,
         "kkt_gap": getattr(svm, "kkt_gap_", None),
         "duality_gap": getattr(svm, "duality_gap_", None),
         "converged": getattr(svm, "converged_", None),
     }
-    return facts | details
+    return facts | details | outcome
 
 
 def run(options: Namespace) -> None:

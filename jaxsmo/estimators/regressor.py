@@ -4,22 +4,16 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
-from sklearn.base import RegressorMixin
-from sklearn.utils import Tags
 
 from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators import inputs
+from jaxsmo.estimators.answers import TargetPredictor
 from jaxsmo.estimators.base import BaseSVM, refuse_if_too_large
 from jaxsmo.estimators.fitting import Task
 from jaxsmo.qp.problem import DualProblem
 
 
-class BaseRegressor(RegressorMixin, BaseSVM):  # type: ignore[misc]
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
-
+class BaseRegressor(TargetPredictor, BaseSVM):
     @abstractmethod
     def _single(self, y: Floats, weight: Floats) -> DualProblem:
         """Build the problem for one (n,) target."""
@@ -30,8 +24,3 @@ class BaseRegressor(RegressorMixin, BaseSVM):  # type: ignore[misc]
         refuse_if_too_large(2 * len(rows) * outputs, outputs)
         problems = [self._single(target, weight[rows]).over(rows) for target in targets[rows].T]
         return Task(problems, list(range(outputs)), np.zeros(outputs))
-
-    def predict(self, X: Any) -> Floats:
-        """Return (n,) predictions, or (n, outputs) if y had several columns."""
-        scores = self._scores(X)
-        return scores[:, 0] if scores.shape[1] == 1 else scores

@@ -6,11 +6,11 @@ docs/api.md describes every parameter and fitted attribute.
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import OutlierMixin
 
 from jaxsmo._util.arrays import AnyArray, Floats
 from jaxsmo._util.writing import FilePath
 from jaxsmo.estimators import inputs
+from jaxsmo.estimators.answers import NoveltyPredictor
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.estimators.classifier import BaseClassifier
 from jaxsmo.estimators.fitting import Task
@@ -190,7 +190,7 @@ class NuSVR(BaseRegressor):
         return formulations.nu_svr(y, self.C * weight, self.nu)
 
 
-class OneClassSVM(OutlierMixin, BaseSVM):  # type: ignore[misc]
+class OneClassSVM(NoveltyPredictor, BaseSVM):
     """Novelty detection, with the parameters of `sklearn.svm.OneClassSVM`.
 
     Rows on the boundary are inliers: `offset_` allows for the tolerance.
@@ -233,20 +233,3 @@ class OneClassSVM(OutlierMixin, BaseSVM):  # type: ignore[misc]
 
     def _intercept(self, unit: AnyArray, solution: Solution) -> AnyArray:
         return solution.intercept + np.maximum(self.tol, solution.gap) * unit
-
-    @property
-    def offset_(self) -> Floats:
-        """The (1,) threshold on `score_samples` below which a row is an outlier."""
-        return -self.intercept_
-
-    def decision_function(self, X: Any) -> Floats:
-        """Return (n,) scores that are negative for outliers."""
-        return self._scores(X)[:, 0]
-
-    def score_samples(self, X: Any) -> Floats:
-        """Return (n,) raw scores: `decision_function` plus `offset_`."""
-        return self.decision_function(X) + self.offset_
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Return +1 for inliers and −1 for outliers."""
-        return self._scores(X, lambda s: np.where(s[:, 0] >= 0, 1, -1), lambda s: np.abs(s[:, 0]))

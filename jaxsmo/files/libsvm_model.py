@@ -16,6 +16,7 @@ from sklearn.base import is_classifier
 
 from jaxsmo import kernels
 from jaxsmo._util.arrays import Floats
+from jaxsmo.estimators.compressed import original_type
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.files import cells, libsvm_text, state, steps, words
 from jaxsmo.files.attributes import Record
@@ -181,7 +182,7 @@ def _is_int(label: Any) -> bool:
 
 def _obstacle(svm: Any) -> str | None:
     """Say why LIBSVM cannot hold this SVM, if that is so."""
-    if not hasattr(svm, "support_"):
+    if not hasattr(svm, "support_vectors_"):
         return "LIBSVM needs support vectors. Train c-svc or epsilon-svr with --kernel linear"
     kernel = svm.kernel_
     if type(kernel) not in [kind for _, kind, _ in _KERNELS.values()]:
@@ -209,10 +210,10 @@ def model_lines(svm: Any) -> Iterator[str]:
         raise ValueError(f"This model cannot be a LIBSVM model: {reason}.")
     kernel, sign = svm.kernel_, -1 if getattr(svm, "_coding", None) == "binary" else 1
     name, names = next((n, row[2]) for n, row in _KERNELS.items() if row[1] is type(kernel))
-    head: dict[str, Any] = {"svm_type": [_TYPES[type(svm).__name__]], "kernel_type": [name]}
+    head: dict[str, Any] = {"svm_type": [_TYPES[original_type(svm)]], "kernel_type": [name]}
     head |= {key: [float(getattr(kernel, key))] for key in names}
     head["nr_class"] = [len(svm.classes_) if is_classifier(svm) else 2]
-    head |= {"total_sv": [len(svm.support_)], "rho": -sign * svm.intercept_}
+    head |= {"total_sv": [svm.dual_coef_.shape[1]], "rho": -sign * svm.intercept_}
     if is_classifier(svm):
         head["label"] = map(int, svm.classes_)
         if svm.probA_.size:

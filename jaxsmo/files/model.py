@@ -18,7 +18,7 @@ from jaxsmo._util.writing import FilePath, atomic
 from jaxsmo.files import libsvm_model, state, step_state, values
 from jaxsmo.files.attributes import Record
 
-FORMAT, VERSION = "jaxsmo model", 3
+FORMAT, VERSION = "jaxsmo model", 4
 # Parsed JSON takes many times its size in memory.
 LARGEST_INDEX = 1 << 26
 # A file's kind shows within this many bytes.

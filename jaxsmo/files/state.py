@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import is_classifier, is_outlier_detector
 
 from jaxsmo.estimators import inputs
-from jaxsmo.estimators.catalogue import MODELS
+from jaxsmo.estimators.catalogue import COMPRESSED, MODELS, STORED
+from jaxsmo.estimators.compressed import Compressed
 from jaxsmo.files import widths
 from jaxsmo.files.attributes import Record, check, record_of, require, restore
 from jaxsmo.gram.sources import precomputed
@@ -27,7 +28,7 @@ _BALANCED = 1e-9
 def svm_record(model: Any) -> Record:
     """Describe one of our estimators."""
     name = type(model).__name__
-    if type(model) is not MODELS.get(name):
+    if type(model) is not STORED.get(name):
         hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
         raise ValueError(
             f"model must be, or end in, jaxsmo's {', '.join(MODELS)}; got "
@@ -37,7 +38,7 @@ def svm_record(model: Any) -> Record:
     record.fitted.update({k: vars(model)[own] for k, own in _PRIVATE.items() if own in vars(model)})
     if inputs.is_linear_model(model):
         return record
-    record.parameters.pop("checkpoint")  # a path of this machine
+    record.parameters.pop("checkpoint", None)  # a path of this machine
     record.fitted["kernel"] = "precomputed" if model.kernel_ is precomputed else model.kernel_
     record.fitted["dual_coef_"] = widths.dense(model.dual_coef_)
     return record
@@ -85,22 +86,37 @@ def _check_weights(model: Any) -> None:
             np.dtype(model._label_dtype)
 
 
+def _check_compressed(model: Any, kernel: Any) -> None:
+    inputs.check_values(model, vars(model))
+    require(isinstance(kernel, Kernel), "kernel")
+    require(COMPRESSED.get(model.original_type_) is type(model), "original_type_")
+    require(type(model.agreement_) is float and model.agreement_ <= 1, "agreement_")
+    require(model.class_agreement_.ndim == 1, "class_agreement_")
+    require(type(model.n_held_out_) is type(model.original_n_vectors_) is int, "n_held_out_")
+
+
 def build_svm(record: Record) -> Any:
     """Undo `svm_record`. A record that contradicts itself raises."""
     fitted, parameters = dict(record.fitted), dict(record.parameters)
     kernel, layout = fitted.pop("kernel", None), fitted.get("file_layout_", {})
-    require(record.kind in MODELS, "the last step")
+    require(record.kind in STORED, "the last step")
     _check_layout(layout)
     parameters.pop("checkpoint", None)  # a file must not choose where a later fit writes
-    model = restore(MODELS[record.kind], parameters, fitted, _PRIVATE)
+    model = restore(STORED[record.kind], parameters, fitted, _PRIVATE)
     if "index_base" in layout:
         model._match_width = widths.any_width
-    inputs.check_parameters(model)
+    if isinstance(model, Compressed):
+        _check_compressed(model, kernel)
+    else:
+        inputs.check_parameters(model)
     if inputs.is_linear_model(model):
         _check_weights(model)
         return model
-    count, width = len(model.support_), model.n_features_in_
-    check(model.support_, (count,), "support_", "iu")
+    width = model.n_features_in_
+    if isinstance(model, Compressed):
+        count = model.support_vectors_.shape[0]
+    else:
+        check(model.support_, (count := len(model.support_),), "support_", "iu")
     if isinstance(kernel, Kernel):
         vectors = model.support_vectors_
         check(vectors, (count, width), "support_vectors_")
@@ -110,14 +126,14 @@ def build_svm(record: Record) -> Any:
         require(kernel == "precomputed", "kernel")
         kernel, vectors = precomputed, model.support_
         require(((vectors >= 0) & (vectors < width)).all(), "support_")
-    rows = outputs = 1 if record.kind == "OneClassSVM" else max(len(model.intercept_), 1)
+    rows = outputs = 1 if is_outlier_detector(model) else max(len(model.intercept_), 1)
     if is_classifier(model):
         rows, outputs = _check_classes(model, count)
     check(model.dual_coef_, (rows, count), "dual_coef_")
     check(model.intercept_, (outputs,), "intercept_")
     if "shape_fit_" in fitted:  # only a model from svm-train has no record of its fit
         require(type(model.shape_fit_[0]) is int, "shape_fit_")
-        require(model.objective_.shape == (outputs,), "objective_")
+        require(isinstance(model, Compressed) or model.objective_.shape == (outputs,), "objective_")
     model._assemble(kernel, vectors, model.dual_coef_, model.intercept_)
     if isinstance(kernel, Linear):
         # Centring needs weights that sum to zero. A LIBSVM model reduced to its w has none such.

@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import is_regressor
 
 from jaxsmo._util.arrays import Floats
+from jaxsmo.estimators.compressed import Compressed
 from jaxsmo.plots import canvas
 from jaxsmo.plots.scene import Scene, spanning
 
@@ -18,6 +19,8 @@ _RESOLUTION = 500
 
 def _half_width(scene: Scene, y: Floats) -> float | None:
     """Return the tube's half-width, or `None` for a nu model on rows that it was not fitted to."""
+    if isinstance(scene.svm, Compressed):
+        return getattr(scene.svm, "epsilon_", None)
     if not hasattr(scene.svm, "nu"):
         return float(scene.svm.epsilon)
     if not len(scene.support):

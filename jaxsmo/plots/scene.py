@@ -65,7 +65,8 @@ class Scene:
 
     def _support(self) -> Indices:
         """List the support vectors' rows of X: none, unless X is the training set."""
-        support, vectors = self.svm.support_, self.svm.support_vectors_
+        # A compressed model's vectors are not rows at all.
+        support, vectors = getattr(self.svm, "support_", self.shown[:0]), self.svm.support_vectors_
         if not len(support) or support.max() >= self.count:
             is_same = False
         elif not vectors.shape[0]:  # a callable or precomputed kernel keeps none to compare

@@ -178,7 +178,7 @@ REFUSALS = {
     "not a model file": lambda content: pickle.dumps(SVC()),
     "not a model file of": lambda content: b"",
     "truncated": lambda content: content[:-30],
-    "newer format version 4": lambda content: altered(content, top={"version": 4}),
+    "newer format version 5": lambda content: altered(content, top={"version": 5}),
     "oversized": lambda content: altered(content, member=bytes(10**6), compression=8),
     "pickled objects": lambda content: altered(
         content, fitted={"classes_": NEW}, member=npy(np.array([print], object), allow_pickle=True)

@@ -1,0 +1,53 @@
+"""How closely a compressed model's predictions follow the original's on some rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import is_regressor
+
+from jaxsmo._util.arrays import Floats, Matrix
+
+# No class may lose more than this many times `tol` of its rows, or a rare one could vanish.
+_CLASS_ALLOWANCE = 10
+
+
+class Comparison(NamedTuple):
+    losses: Floats  # (n,) whose mean is the disagreement
+    counts: Floats  # (k,) the rows that the original gives each class; empty for a regression
+    missed: Floats  # (k,) those of them that the other model does not
+
+    @property
+    def disagreement(self) -> float:
+        """The share of predictions that differ, or for a regression 1 − R²."""
+        return float(self.losses.mean())
+
+    @property
+    def class_agreement(self) -> Floats:
+        """The (k,) shares of each class's rows that keep it, and NaN for a class with none."""
+        return 1 - self.missed / np.where(self.counts > 0, self.counts, np.nan)
+
+    def is_within(self, tol: float) -> bool:
+        """Whether other rows are likely to meet `tol` too, with no class given up."""
+        standard_error = self.losses.std() / len(self.losses) ** 0.5
+        keeps_classes = (self.missed <= 1 + _CLASS_ALLOWANCE * tol * self.counts).all()
+        return bool(self.disagreement + standard_error <= tol and keeps_classes)
+
+
+class Reference:
+    """The original's predictions on the rows X."""
+
+    def __init__(self, original: Any, X: Matrix) -> None:
+        self._X, self._expected = X, original.predict(X).reshape(X.shape[0], -1)
+        self._classes = None if is_regressor(original) else getattr(original, "classes_", [-1, 1])
+
+    def compare(self, model: Any) -> Comparison:
+        expected = self._expected
+        found = model.predict(self._X).reshape(expected.shape)
+        if self._classes is None:
+            # A constant prediction has no variance, so its own size is the unit.
+            sizes = np.where(expected[0] != 0, abs(expected[0]), 1.0)
+            units = np.where(np.ptp(expected, axis=0) > 0, expected.std(0), sizes)
+            return Comparison((((found - expected) / units) ** 2).mean(1), np.empty(0), np.empty(0))
+        differs = found != expected
+        is_member = expected == (self._classes if expected.shape[1] == 1 else 1)
+        return Comparison(1.0 * differs.any(1), is_member.sum(0), (is_member & differs).sum(0))

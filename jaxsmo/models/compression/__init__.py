@@ -1,0 +1,4 @@
+"""Learns a short kernel expansion whose scores are near those of a long one.
+
+`examples` scores rows with the long one, `programs` has the device's work, and `learning` runs it.
+"""
