@@ -40,6 +40,7 @@ _HOMES = {
     "regularization_path": "search.validation",
     "save": "files.model",
     "load": "files.model",
+    "to_onnx": "onnx.export",
 }
 _MODULES = {"kernels": "kernels", "rules": "core.rules", "plots": "plots"}
 __all__ = [*_HOMES, *_MODULES]
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from jaxsmo.files.model import load as load
     from jaxsmo.files.model import save as save
     from jaxsmo.models.textbook import smo as smo
+    from jaxsmo.onnx.export import to_onnx as to_onnx
     from jaxsmo.pure.chunks import chunked as chunked
     from jaxsmo.pure.fit import fit_nu_svc as fit_nu_svc
     from jaxsmo.pure.fit import fit_nu_svr as fit_nu_svr

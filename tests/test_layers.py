@@ -11,7 +11,7 @@ import jaxsmo
 ROOT = Path(jaxsmo.__file__).parent
 LAYERS = (
     *("_util", "kernels", "qp", "core", "runtime", "gram", "engines", "solvers"),
-    *("models", "pure", "estimators", "search", "files", "plots", "cli"),
+    *("models", "pure", "estimators", "search", "files", "onnx", "plots", "cli"),
 )
 
 

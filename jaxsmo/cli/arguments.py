@@ -208,7 +208,7 @@ def _commands() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
             "compress": "Write a model with far fewer vectors that predicts nearly the same.",
             "plot": "Draw a model over a data file.",
             "info": "Describe a model file.",
-            "export": "Write a model that LIBSVM's svm-predict reads.",
+            "export": "Write a model for ONNX Runtime, or for LIBSVM's svm-predict.",
             "demo": "Train ten one-vs-rest SVMs on bundled digits, and draw a small example.",
         }.items()
     }
@@ -233,7 +233,7 @@ def _commands() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     commands["plot"].add_argument("output", metavar="PICTURE", help="a .png, .svg or .pdf file")
     add = commands["export"].add_argument
     add("output", metavar="OUT", help="the file to write")
-    add("--format", choices=("libsvm",), default="libsvm")
+    add("--format", choices=("libsvm", "onnx"), help="default: onnx if OUT ends in .onnx")
     add("--range-file", metavar="FILE", help="write the model's scaling for svm-scale -r")
     add("--force", action="store_true", help="let OUT replace a file that is not a model")
     return parser, commands
