@@ -17,7 +17,7 @@ from sklearn import model_selection
 from sklearn.base import is_classifier, is_regressor
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsmo.estimators.catalogue import MODELS
+from jaxsmo.estimators.catalogue import STORED
 from jaxsmo.files import words
 from jaxsmo.files.steps import Columns, Scaler
 from jaxsmo.onnx import steps, svm
@@ -228,20 +228,33 @@ def _convert_columns(scope: Any, operator: Any, container: Any) -> None:
     _add(scope, operator, container, lambda inputs: [steps.coded(operator.raw_operator, inputs)])
 
 
+def _restore_names(graph: Any, inputs: Sequence[Any]) -> None:
+    """Give the inputs their own names back, which skl2onnx has made unique identifiers."""
+    names = {variable.onnx_name: variable.raw_name for variable in inputs}
+    # An output gives way to a column of the same name.
+    names = {name: f"{name}.output" for name in names.values()} | names
+    for end in (*graph.input, *graph.output):
+        end.name = names.get(end.name, end.name)
+    for node in graph.node:
+        for side in (node.input, node.output):
+            side[:] = [names.get(name, name) for name in side]
+
+
 def convert(model: Any, inputs: dict[str, Any], options: Any, target_opset: int) -> Any:
     """Convert a pipeline with exact steps, and an output for each method of its SVM."""
-    return skl2onnx.convert_sklearn(
+    exported, topology = skl2onnx.convert_sklearn(
         model,
         "jaxsmo",
         list(inputs.items()),
         target_opset=target_opset,
         options=options,
-        custom_parsers=dict.fromkeys(MODELS.values(), _parse_methods),
+        custom_parsers=dict.fromkeys(STORED.values(), _parse_methods),
         custom_shape_calculators=dict.fromkeys(steps.TRANSFORMS, _type_step),
         custom_conversion_functions=dict.fromkeys(steps.TRANSFORMS, _convert_step),
-        # Removing the identities would copy the model's constants several times.
-        model_optim=False,
+        intermediate=True,
     )
+    _restore_names(exported.graph, topology.scopes[0].input_variables)
+    return exported
 
 
 def _register(kind: type, *functions: Any, **rest: Any) -> None:
@@ -249,7 +262,7 @@ def _register(kind: type, *functions: Any, **rest: Any) -> None:
 
 
 def _register_all() -> None:
-    for kind in MODELS.values():
+    for kind in STORED.values():
         if is_classifier(kind()):
             functions = _type_svm, _convert_classifier
             _register(kind, *functions, parser=_parse_classifier, options=_CLASSIFIER_OPTIONS)

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo import __version__
 from jaxsmo._util.imports import imported
-from jaxsmo.estimators.catalogue import MODELS
+from jaxsmo.estimators.catalogue import STORED
 from jaxsmo.files import steps, words
 
 if TYPE_CHECKING:
@@ -63,18 +63,9 @@ def _inputs(first: Any, X: Any) -> dict[str, tuple[Any, int]]:
     if X.ndim != 2:
         raise ValueError(f"X must hold rows, in 2 dimensions; it has {X.ndim}.")
     width = X.shape[1]
-    if type(first) not in MODELS.values() and width != getattr(first, "n_features_in_", width):
+    if type(first) not in STORED.values() and width != getattr(first, "n_features_in_", width):
         raise ValueError(f"X has {width} columns, and the model takes {first.n_features_in_}.")
     return {"X": (object if X.dtype.kind in "OU" else _float_dtype(X.dtype), width)}
-
-
-def _rename_inputs(graph: Any, names: list[str]) -> None:
-    """Give the inputs their columns' own names, of which skl2onnx has made identifiers."""
-    renamed = {given.name: name for given, name in zip(graph.input, names, strict=True)}
-    for given in graph.input:
-        given.name = renamed[given.name]
-    for node in graph.node:
-        node.input[:] = [renamed.get(name, name) for name in node.input]
 
 
 def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto":
@@ -97,10 +88,9 @@ def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto
         {id(last): {"zipmap": False}} if is_classifier(last) else None,
         target_opset,
     )
-    _rename_inputs(exported.graph, list(inputs))
     exported.producer_name, exported.producer_version = PRODUCER, __version__
-    for key, source in (("columns", "feature_names_in_"), ("classes", "classes_")):
-        if (values := getattr(first if key == "columns" else last, source, None)) is not None:
+    for key, step, name in (("columns", first, "feature_names_in_"), ("classes", last, "classes_")):
+        if (values := getattr(step, name, None)) is not None:
             text = json.dumps(np.asarray(values).tolist(), ensure_ascii=False)
             exported.metadata_props.add(key=key, value=text)
     return exported

@@ -17,8 +17,9 @@ OLDEST_OPSET = 13
 LARGEST_BYTES = (1 << 31) - (1 << 24)
 # A tile's widest tensor holds about this many values, so that it stays in the processor's cache.
 _TILE_VALUES = 1 << 19
-# A matrix product of fewer rows would spend its time reading the model.
-_FEWEST_ROWS = 32
+# A matrix product of fewer rows would spend its time reading the model, so its tile may grow to
+# this many values.
+_FEWEST_ROWS, _LARGEST_TILE = 128, 1 << 22
 
 
 def element_type(dtype: Any) -> int:
@@ -32,9 +33,6 @@ class Tensor:
     graph: "Graph"
     name: str
     dtype: Any
-
-    # NumPy then leaves `array * tensor` to this class.
-    __array_ufunc__ = None
 
     def _like(self, value: Any) -> "Tensor":
         return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
@@ -72,9 +70,6 @@ class Tensor:
     def __matmul__(self, other: Any) -> "Tensor":
         return self.op("MatMul", other)
 
-    def __rmatmul__(self, other: Any) -> "Tensor":
-        return self._like(other) @ self
-
     def __neg__(self) -> "Tensor":
         return self.op("Neg")
 
@@ -99,8 +94,11 @@ class Tensor:
 
     def extended(self, columns: int, value: float = 0.0, rank: int = 2) -> "Tensor":
         """Add `columns` of a value at the end of the last axis. A negative count cuts some off."""
-        pads = self.graph.constant([0] * (2 * rank - 1) + [columns], np.int64)
-        return self.op("Pad", pads, value) if columns else self
+        if not columns:
+            return self
+        return self.op(
+            "Pad", self.graph.constant([0] * (2 * rank - 1) + [columns], np.int64), value
+        )
 
     def split(self, sizes: Sequence[int]) -> list["Tensor"]:
         """Cut a matrix into blocks with these numbers of columns."""
@@ -143,7 +141,7 @@ class Graph:
                 "the limit for a file is 2 GiB. Use fewer vectors or columns."
             )
 
-    def constant(self, value: Any, dtype: Any) -> Tensor:
+    def constant(self, value: Any, dtype: Any = np.float64) -> Tensor:
         size = math.prod(np.shape(value)) * np.dtype(dtype).itemsize
         self.check_room(size)
         self._size += size
@@ -155,8 +153,9 @@ class Graph:
     ) -> list[Tensor]:
         """Add a node that has a result for each of the dtypes."""
         results = [Tensor(self, next(self._names), np.dtype(dtype)) for dtype in dtypes]
-        names = ([tensor.name for tensor in side] for side in (operands, results))
-        self.nodes.append(helper.make_node(kind, *names, **{"name": results[0].name, **attributes}))
+        inputs, outputs = ([tensor.name for tensor in side] for side in (operands, results))
+        attributes.setdefault("name", outputs[0])
+        self.nodes.append(helper.make_node(kind, inputs, outputs, **attributes))
         return results
 
     def node(self, kind: str, operands: Sequence[Tensor], dtype: Any, **attributes: Any) -> Tensor:
@@ -164,8 +163,8 @@ class Graph:
 
     def holds(self, values: int, *, is_product: bool = False) -> None:
         """Note that a tile holds so many values for each of its rows."""
-        fewest = _FEWEST_ROWS if is_product else 1
-        self._height = min(self._height, max(_TILE_VALUES // max(values, 1), fewest))
+        fewest = min(_FEWEST_ROWS, _LARGEST_TILE // values) if is_product else 1
+        self._height = min(self._height, max(_TILE_VALUES // values, fewest, 1))
 
     def _tiles(self, rows: Tensor, count: Tensor) -> Tensor:
         """Stack the rows in tiles of one height. The last tile repeats the last row."""
@@ -183,11 +182,11 @@ class Graph:
         tile = Tensor(self, next(self._names), rows.dtype)
         results = function(tile)
         distinct = list(dict.fromkeys(results))
-        ends = (
+        inputs, outputs = (
             [helper.make_tensor_value_info(t.name, element_type(t.dtype), [None] * 2) for t in side]
             for side in ([tile], distinct)
         )
-        body, self.nodes = helper.make_graph(self.nodes, next(self._names), *ends), outer
+        body, self.nodes = helper.make_graph(self.nodes, next(self._names), inputs, outputs), outer
         count = self.node("Shape", [rows], np.int64).take(0, axis=0)
         dtypes = [result.dtype for result in distinct]
         stacks = self.nodes_of(

@@ -56,7 +56,7 @@ def _chi_squared(kernel: kernels.ChiSquared, rows: Tensor, vectors: Matrix) -> T
 
 
 def _affine(kernel: kernels.Polynomial | kernels.Sigmoid, rows: Tensor, vectors: Matrix) -> Tensor:
-    return products(rows, vectors * kernel.gamma) + kernel.coef0
+    return products(rows, vectors * kernel.gamma).op("Add", kernel.coef0)
 
 
 def _cosine(kernel: kernels.Cosine, rows: Tensor, vectors: Matrix) -> Tensor:

@@ -32,6 +32,11 @@ def _without_unused_columns(rows: Tensor, matrix: Matrix) -> tuple[Tensor, Matri
     return rows.take(used), sparse.csr_array((matrix.data, places, matrix.indptr), shape)
 
 
+def _weighed(weights: Floats, terms: Tensor) -> Tensor:
+    """Add (b, d, n) terms along their middle axis, with (d,) or (b, d) weights."""
+    return (terms.graph.constant(weights[..., None, :]) @ terms).indexed("Squeeze", [1])
+
+
 def _is_full(matrix: Matrix, share: float) -> bool:
     return not matrix.nnz or matrix.nnz >= share * matrix.shape[0] * matrix.shape[1]
 
@@ -43,7 +48,7 @@ def _over_entries(
 
     ONNX has no sparse product, so rows of about one length are padded with zeros to form blocks.
     `summed` gets a block's (b, length, n) values of the tile, and its (b, length) entries and
-    their columns. It returns (b, 1, n) sums.
+    their columns. It returns (b, n) sums.
     """
     lengths, by_column = np.diff(matrix.indptr), rows.op("Transpose")
     groups, blocks = np.ceil(2 * np.log2(np.maximum(lengths, 1))), []
@@ -55,7 +60,7 @@ def _over_entries(
         columns = matrix.indices[places]
         rows.graph.holds(places.size, is_product=True)
         gathered = by_column.take(rows.graph.constant(columns, np.int32), axis=0)
-        blocks.append(summed(gathered, entries, columns).indexed("Squeeze", [1]))
+        blocks.append(summed(gathered, entries, columns))
     order = np.argsort(groups, kind="stable").argsort()
     return joined(blocks, axis=0).take(order, axis=0).op("Transpose")
 
@@ -66,7 +71,7 @@ def products(rows: Tensor, matrix: Matrix) -> Tensor:
     if is_sparse(matrix):
         rows, matrix = _without_unused_columns(rows, sparse.csr_array(matrix))
         if not _is_full(matrix, _DENSE_SHARE):
-            return _over_entries(rows, matrix, lambda x, entries, _: entries[:, None] @ x)
+            return _over_entries(rows, matrix, lambda x, entries, _: _weighed(entries, x))
     return rows @ as_array(rows, matrix).T
 
 
@@ -74,15 +79,15 @@ def summed(term: Term, weights: Floats, rows: Tensor, matrix: Matrix) -> Tensor:
     """Return the (n, m) sums Σₖ weightsₖ term(rowₖ, matrixₖ), for one weight or (d,) of them."""
     graph, weights = rows.graph, np.broadcast_to(weights, matrix.shape[1])
     if not is_sparse(matrix) or _is_full(matrix, _DENSE_SHARE_OF_TERMS):
-        columns = graph.constant(as_array(rows, matrix).T, np.float64)
+        columns = graph.constant(as_array(rows, matrix).T)
         graph.holds(matrix.shape[0] * matrix.shape[1])
         terms = term(rows.indexed("Unsqueeze", [2]), columns)
-        return (weights[None] @ terms).indexed("Squeeze", [1])
-    zero = graph.constant(0, np.float64)
+        return _weighed(weights, terms)
+    zero = graph.constant(0)
 
     def changes(values: Tensor, entries: Floats, columns: np.ndarray) -> Tensor:
-        stored = graph.constant(entries[..., None], np.float64)
-        return weights[columns][:, None] @ (term(values, stored) - term(values, zero))
+        stored = graph.constant(entries[..., None])
+        return _weighed(weights[columns], term(values, stored) - term(values, zero))
 
     graph.holds(matrix.shape[1])
     return term(rows, zero) @ weights[:, None] + _over_entries(rows, matrix, changes)

@@ -57,7 +57,7 @@ def _normalizer(step: Any, rows: Tensor) -> Tensor:
 def _imputer(step: Any, rows: Tensor) -> Tensor:
     mark, fills = step.missing_values, np.asarray(step.statistics_, np.float64)
     is_missing = rows.test("IsNaN") if pd.isna(mark) else rows.test("Equal", mark)
-    rows = rows.replaced(is_missing, fills)
+    rows = rows.replaced(is_missing, np.nan_to_num(fills).astype(step._fill_dtype))
     if not step.keep_empty_features and np.isnan(fills).any():
         rows = rows.take(np.flatnonzero(~np.isnan(fills)))
     if not step.add_indicator:
@@ -84,7 +84,7 @@ TRANSFORMS: dict[type, Callable[[Any, Tensor], Tensor]] = {
 def width_after(step: Any) -> int:
     """Return the number of columns that a step makes."""
     if isinstance(step, Columns):
-        return step.n_features_in_ + sum(len(names) - 1 for names in step.categories_.values())
+        return int(step.n_features_in_) + sum(len(each) - 1 for each in step.categories_.values())
     if isinstance(step, impute.SimpleImputer):
         return len(step.get_feature_names_out())
     return int(step.n_features_in_)

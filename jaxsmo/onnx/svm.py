@@ -75,29 +75,27 @@ def _weighed(values: Tensor, expansion: Expansion) -> Tensor:
     return products(sums, sparse.csr_array(entries, (count, len(outputs))))
 
 
-def _scores(svm: Any, rows: Tensor) -> Tensor:
-    """Return the (n, p) score of each of the model's problems."""
+def _sums(svm: Any, rows: Tensor) -> Tensor:
+    """Return the (n, p) score of each of the model's problems, without its intercept."""
     if is_linear_model(svm):
-        return products(rows, svm.weights_by_output()) + svm.intercept_
+        return products(rows, svm.weights_by_output())
     expansion = svm._expansion
     kernel, vectors = expansion.kernel, expansion.vectors
     if kernel is not precomputed:
         kernels.check_exportable(kernel)
     if not vectors.shape[0]:
-        return rows.take([0]) * 0 + expansion.intercept
+        return rows.take([0] * len(expansion.intercept)) * 0
     if expansion._has_coef:
-        return products(rows, expansion.coef) + expansion.intercept
+        return products(rows, expansion.coef)
     if kernel is precomputed:
-        values = rows.take(vectors)
-    else:
-        vectors = sparse.csr_array(vectors) if is_sparse(vectors) else vectors
-        values = kernels.values(kernel.astype(np.float64), rows, vectors)
-    return _weighed(values, expansion) + expansion.intercept
+        return _weighed(rows.take(vectors), expansion)
+    vectors = sparse.csr_array(vectors) if is_sparse(vectors) else vectors
+    return _weighed(kernels.values(kernel.astype(np.float64), rows, vectors), expansion)
 
 
-def _finite_scores(svm: Any, rows: Tensor) -> Tensor:
-    """Fail where the estimator raises, since a score of NaN would still give a label."""
-    scores = _scores(svm, rows)
+def _scores(svm: Any, rows: Tensor) -> Tensor:
+    """Return the (n, p) scores, or fail if any is NaN, which would still give a label."""
+    scores: Tensor = _sums(svm, rows) + svm.intercept_
     total = rows.op("ReduceSum", keepdims=0) + scores.op("ReduceSum", keepdims=0)
     is_wrong = (total - total).test("IsNaN")
     return scores.refusing(is_wrong, "X holds NaN, infinity or values that overflow")
@@ -160,7 +158,7 @@ def _predict_proba(svm: Any, scores: Tensor) -> Tensor:
     if svm._coding == "binary":
         first = scores * svm.probA_ - svm.probB_
         return joined([first, -first]).op("Sigmoid")
-    logits = -(scores * svm.probA_ + svm.probB_)
+    logits: Tensor = -(scores * svm.probA_ + svm.probB_)
     if svm._coding == "multilabel":
         return logits.op("Sigmoid")
     if svm._coding == "ovo":
@@ -195,7 +193,7 @@ def results(svm: Any, rows: Tensor, width: int, methods: Sequence[str]) -> list[
     svm, taken = _for_width(svm, width)
 
     def of_tile(tile: Tensor) -> list[Tensor]:
-        scores = _finite_scores(svm, tile.cast(np.float64).extended(taken - width))
+        scores = _scores(svm, tile.cast(np.float64).extended(taken - width))
         return [_METHODS[method](svm, scores) for method in methods]
 
     return rows.graph.in_tiles(rows, of_tile)

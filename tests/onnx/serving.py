@@ -15,8 +15,18 @@ METHODS = {
 }
 
 
+def operands(graph):
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from operands(attribute.g)
+
+
 def session_of(exported):
     onnx.checker.check_model(exported, full_check=True)
+    # ONNX Runtime warns of each constant that no node uses.
+    ours = {each.name for each in exported.graph.initializer if each.name.startswith("jaxsmo")}
+    assert ours <= set(operands(exported.graph))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(exported.SerializeToString(), options)

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from libsvm import svmutil
 from scipy import sparse
 from sklearn import svm
 from sklearn.exceptions import NotFittedError
@@ -18,6 +17,7 @@ import jaxsmo
 from jaxsmo import SVC, SVR, LinearSVC, LinearSVR, NuSVC, NuSVR, OneClassSVM, to_onnx
 from jaxsmo import kernels as k
 from jaxsmo.estimators.predictor import Predictor
+from tests.files.test_libsvm_model import libsvm_predict, libsvm_train, rows_of
 from tests.onnx.serving import assert_agrees, blobs, served, session_of
 
 X, y, T = blobs(4)
@@ -70,6 +70,15 @@ def with_kernel(kernel, vectors, seed=0):
 )
 def test_every_model(model, target):
     assert_agrees(model.fit(X, target), T)
+
+
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [(SVC(probability=True), y), (SVC(multi_class="ovr"), y), (SVR(), y), (OneClassSVM(), None)],
+    ids=["ovo", "ovr", "regression", "one-class"],
+)
+def test_a_compressed_model(model, target):
+    assert_agrees(jaxsmo.compress(model.fit(X, target), X, n_vectors=8), T)
 
 
 def test_it_agrees_with_scikit_learn_too():
@@ -256,15 +265,14 @@ def test_other_opsets(opset):
     assert_agrees(model, T, to_onnx(model, target_opset=opset))
 
 
-@pytest.mark.parametrize("options", ["-b 1", "-s 1 -t 1", "-s 2", "-s 3 -t 0", "-s 4 -t 3"])
+@pytest.mark.parametrize("options", ["-b 1", "-t 1", "-s 2", "-s 3 -t 0", "-s 4 -t 3"])
 def test_a_model_of_libsvm_predicts_as_libsvm_does(options, tmp_path):
-    theirs = svmutil.svm_train((3 - y).tolist(), X.tolist(), f"-q {options}")
-    svmutil.svm_save_model(path := str(tmp_path / "model"), theirs)
-    model, theirs = jaxsmo.load(path), svmutil.svm_load_model(path)
+    path = libsvm_train(3 - y, rows_of(X), options, tmp_path / "model")
+    model = jaxsmo.load(path)
     assert_agrees(model, T)
     # Its file does not record a width, so the sample rows set one.
     for rows in (T, T[:, :3], np.hstack([T, T[:, :2]])):
-        expected = svmutil.svm_predict([], rows.tolist(), theirs, "-q")[0]
+        expected = libsvm_predict(path, rows_of(rows))[0]
         first, *_ = served(to_onnx(model, rows), rows).values()
         np.testing.assert_allclose(first, expected, atol=1e-9)
 

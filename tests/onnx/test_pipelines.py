@@ -77,6 +77,7 @@ def test_text_columns_are_inputs_under_their_own_names():
     exported, tests = to_onnx(model), table_of(T)
     inputs = {each.name: each.type for each in session_of(exported).get_inputs()}
     assert list(inputs) == list(tests)
+    assert [each.name for each in exported.graph.output] == ["label.output", "scores"]
     assert list(inputs.values()) == ["tensor(double)", "tensor(string)"] * 2
     tests.loc[:5, "home"] = [" own", "OWN ", "For Free", "for_free", "rent", ""]
     tests.loc[:1, "città"] = ["Forli\u0300", "FORLÌ"]

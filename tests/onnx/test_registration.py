@@ -1,0 +1,37 @@
+"""What is imported when, which shows only in a process of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxsmo
+
+REGISTERED = "from jaxsmo import SVC; assert skl2onnx.get_model_alias(SVC) == 'JaxsmoSVC'"
+
+
+def run_python(script):
+    environment = os.environ | {"PYTHONPATH": str(Path(jaxsmo.__file__).parents[1])}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import skl2onnx, jaxsmo.onnx",
+        # Libraries probe for a package without importing it.
+        "import jaxsmo.onnx, importlib.util; importlib.util.find_spec('skl2onnx'); import skl2onnx",
+    ],
+)
+def test_skl2onnx_knows_our_models_whichever_is_imported_first(imports):
+    run_python(f"{imports}; {REGISTERED}")
+
+
+def test_only_a_conversion_imports_onnx():
+    run_python(
+        "import sys, jaxsmo.cli.export; from jaxsmo import to_onnx;"
+        "assert not {'onnx', 'skl2onnx'} & set(sys.modules)"
+    )
