@@ -78,7 +78,10 @@ def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto
     try:
         converters = imported("onnx.converters")
     except ModuleNotFoundError as error:
-        raise ImportError(f"ONNX needs {error.name}: pip install 'jaxsmo[onnx]'") from error
+        raise ImportError(
+            f"Exporting to ONNX needs {error.name}. Install the onnx extra, with "
+            'pip install ".[onnx]" in the jaxsmo source folder.'
+        ) from error
     chain = list(_flattened(model))
     first, last = chain[0], chain[-1]
     inputs = _inputs(first, X)

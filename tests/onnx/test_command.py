@@ -62,7 +62,7 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "skl2onnx", None)
     monkeypatch.delitem(sys.modules, "jaxsmo.onnx.converters", raising=False)
     assert run("export model out.onnx") == 1
-    assert re.fullmatch(r"jaxsmo: error: .*jaxsmo\[onnx\].*\n", capsys.readouterr().err)
+    assert re.fullmatch(r"jaxsmo: error: .*needs skl2onnx.*\[onnx\].*\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("has_header", [True, False])
