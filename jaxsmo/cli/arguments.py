@@ -22,7 +22,7 @@ TYPES = {
 _LOSSES = ("hinge", "squared_hinge", "epsilon_insensitive", "squared_epsilon_insensitive")
 _KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 _MORE_KERNELS = ("laplacian", "chi2", "cosine", "tanimoto")
-_DATA = "LIBSVM text, delimited text or .npz"
+_DATA = "LIBSVM text, delimited text, .xlsx, Parquet, ARFF or .npz"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -96,6 +96,7 @@ def _add_reading(parser: argparse.ArgumentParser, *, is_training: bool) -> None:
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, '.' or ','")
     add("--encoding", help="the text's encoding (default: UTF-8)")
     add("--index-base", type=int, choices=(0, 1), help="the first column's index in LIBSVM text")
+    add("--sheet", help="a workbook's sheet, by name or number (default: the only one)")
     add("--array", metavar="NAME", help="the rows' array in an .npz file (default: X)")
 
 
@@ -124,7 +125,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     add("--probability", action="store_const", const=True, help="also fit class probabilities")
     weight: dict[str, Any] = {"type": _typed(_weight, "LABEL=WEIGHT"), "metavar": "LABEL=WEIGHT"}
     add("--weight", **weight, action="append", help="multiply C for one class; also -wLABEL WEIGHT")
-    add("--balanced", action="store_true", help="weight each class by its rarity")
+    add("--balanced", action="store_true", help="weight classes by rarity; score them alike")
+    add("--scoring", metavar="NAME", help="what folds are scored by, such as f1_macro or roc_auc")
     add("--multi-class", choices=("ovo", "ovr"), help="one-vs-one (default) or one-vs-rest")
     losses: dict[str, Any] = {"type": lambda text: text.replace("-", "_"), "choices": _LOSSES}
     add("--loss", **losses, metavar="LOSS", help="of the linear types: " + ", ".join(_LOSSES))
@@ -178,7 +180,9 @@ def _add_search(parser: argparse.ArgumentParser) -> None:
 
 def _add_predict(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("output", metavar="OUTPUT", nargs="?", help="default: standard output")
+    add("output", metavar="OUTPUT", nargs="?", help="CSV, or .xlsx (default: standard output)")
+    keep = "copy a column of DATA beside the predictions; may be repeated"
+    add("--keep", dest="copied", metavar="COLUMN", action="append", help=keep)
     add("--scores", action="store_true", help="add the decision function's values")
     add("--probabilities", "--probability", action="store_true", help="add each class's")
     add("-b", dest="probabilities", type=_SWITCH, metavar="0|1", help="1 is --probabilities")

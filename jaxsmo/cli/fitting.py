@@ -29,6 +29,8 @@ _PARAMETERS = (
     *("tol", "cache_size", "shrinking", "solver", "selection", "max_iter", "max_time"),
     *("device", "n_devices", "checkpoint_interval", "loss", "fit_intercept", "intercept_scaling"),
 )
+# The rows that are predicted first, to see whether each class comes up. Mostly they settle it.
+_FIRST_ROWS = 256
 
 
 def shows_progress(options: Namespace) -> bool:
@@ -87,6 +89,28 @@ def _class_weight(weights: list[tuple[str, float]], y: np.ndarray) -> dict[Any, 
             key = classes.tolist()[place]
             found[key] = found.get(key, 1.0) * weight
     return found
+
+
+def _unused_classes(svm: Any, X: Any, y: np.ndarray) -> list[Any]:
+    """Return the classes that a fitted classifier predicts for none of its training rows."""
+    # The classes take turns, so that a rare one's rows come early.
+    order = np.argsort(pd.Series(y).groupby(y).cumcount().to_numpy(), kind="stable")
+    unused, start = dict.fromkeys(svm.classes_.tolist()), 0
+    while unused and start < len(y):
+        rows = order[start : 2 * start + _FIRST_ROWS]
+        for label in np.unique(svm.predict(X[rows])).tolist():
+            unused.pop(label, None)
+        start += len(rows)
+    return list(unused)
+
+
+def warn_of_unused_classes(labels: list[Any], rows: str, options: Namespace) -> None:
+    if labels:
+        remedy = (
+            "Try --scale or a larger C" if options.balanced else "If it is rare, try --balanced"
+        )
+        message = f"the model never predicts {words.listed(labels)}, for any {rows}. {remedy}"
+        warnings.warn(message, stacklevel=1)
 
 
 @dataclass
@@ -150,6 +174,9 @@ class Job:
             self.svm, self.scaler = libsvm_model.constant(self.svm, label), None
         else:
             self.svm.set_params(verbose=shows_progress(options)).fit(X, self.y)
+            if is_classifier(self.svm) and self.y.ndim == 1:
+                unused = _unused_classes(self.svm, X, self.y)
+                warn_of_unused_classes(unused, "training row", options)
         if self.kernel_columns is not None and self.svm.kernel == "precomputed":
             widths.renumber_kernel_columns(self.svm, *self.kernel_columns)
         self.svm.set_params(verbose=False).file_layout_ = self.layout

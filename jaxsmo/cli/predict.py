@@ -1,6 +1,5 @@
 """`jaxsmo predict`."""
 
-import re
 import sys
 import warnings
 from argparse import Namespace
@@ -8,34 +7,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import is_classifier
 
+from jaxsmo._util.arrays import is_sparse
 from jaxsmo._util.writing import atomic
-from jaxsmo.cli import inputs, paths, report
+from jaxsmo.cli import inputs, output, paths, report
 from jaxsmo.cli.quality import Tally
-from jaxsmo.files import data, widths, words
+from jaxsmo.files import data, gaps, stored, widths, words
 from jaxsmo.models.multiclass import class_pairs
 
-# A spreadsheet runs a cell that starts so, unless it is just a number.
-_FORMULA = re.compile(r"(?![-+]?[0-9.]+(e[-+]?[0-9]+)?$)(\s*[-+=@＝＋－＠].|[\t\r])", re.DOTALL)
-# Where such a cell would start, if a spreadsheet split a text at any of the usual separators.
-_INNER_FORMULA = re.compile(r'(?<=[,;|\t\r\n])(?=[\s"]*[-+=@＝＋－＠])')
 # Scores that are held, as numbers and as text, at a time.
 _VALUES_AT_ONCE = 1 << 20
 
+# What each method gave for some rows, and the DataFrame of their kept cells, if there are any.
 Results = dict[str, np.ndarray]
-
-
-def cell(value: Any) -> str:
-    """Write a label as a CSV field that a spreadsheet shows and does not run."""
-    text = words.plain(value)
-    text = f"'{text}" if _FORMULA.match(text) else text
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[,;|"\t\r\n]', text) else text
-
-
-def _title(text: str) -> str:
-    """Write a field of the header, whose quotes count only if commas are the separator."""
-    return cell(_INNER_FORMULA.sub("'", text))
+Predicted = tuple[Results, pd.DataFrame | None]
 
 
 def _header(svm: Any, results: Results) -> list[str]:
@@ -56,28 +43,42 @@ def _score_titles(svm: Any, classes: list[str]) -> list[str]:
     return [f"score {label}" for label in classes]
 
 
-def _text(svm: Any, results: Results, *, is_first: bool) -> str:
-    columns = []
-    for values in results.values():
-        for column in values.reshape(len(values), -1).T:
-            distinct, codes = np.unique(column, return_inverse=True)
-            write = words.plain if column.dtype.kind in "iuf" else cell
-            columns.append(np.array([write(value) for value in distinct.tolist()], object)[codes])
-    header = [map(_title, _header(svm, results))] if is_first and len(results) > 1 else []
-    return "".join(",".join(row) + "\n" for row in [*header, *zip(*columns, strict=True)])
+def _blocks(svm: Any, pieces: Iterator[Predicted]) -> Iterator[output.Block]:
+    for number, (results, kept) in enumerate(pieces):
+        titles = _header(svm, results)
+        columns = [c for values in results.values() for c in values.reshape(len(values), -1).T]
+        if kept is not None:
+            titles = [f"given {name}" if name in titles else name for name in kept] + titles
+            columns = [*kept.to_numpy().T, *columns]
+        has_header = not number and (len(results) > 1 or kept is not None)
+        yield titles if has_header else None, columns
 
 
-def _results(model: Any, svm: Any, tally: Tally, options: Namespace) -> Iterator[Results]:
+def _as_json(svm: Any, pieces: Iterator[Predicted]) -> dict[str, Any]:
+    lists, copies = dict[str, Any](), dict[str, list[str]]()
+    for results, kept in pieces:
+        for name, values in results.items():
+            lists.setdefault(name, []).extend(values.tolist())
+        for name, texts in () if kept is None else kept.items():
+            copies.setdefault(name, []).extend(texts)
+    if len(lists) > 1 and is_classifier(svm):
+        lists["classes"] = svm.classes_.tolist()
+    return lists | {"kept": copies or None}
+
+
+def _results(model: Any, svm: Any, tally: Tally, options: Namespace) -> Iterator[Predicted]:
     methods = {"predictions": "predict"}
     methods |= {"scores": "decision_function"} if options.scores else {}
     methods |= {"probabilities": "predict_proba"} if options.probabilities else {}
     step = max(_VALUES_AT_ONCE // (np.size(svm.intercept_) if len(methods) > 1 else 1), 1)
     for piece in data.read_rows(options.data, inputs.reading(options, svm), model):
+        if not is_sparse(piece.X):
+            tally.filled += int(gaps.rows_with_gaps(piece.X).sum())
         fitted, X = widths.matched(model, piece.X)
         for rows in piece._replace(X=X).in_steps(step):
             results = {name: getattr(fitted, method)(rows.X) for name, method in methods.items()}
             tally.add(results["predictions"], rows.y, rows.has_label)
-            yield results
+            yield results, rows.copied
 
 
 def run(options: Namespace) -> None:
@@ -85,6 +86,8 @@ def run(options: Namespace) -> None:
         paths.check_output(options.output, options.data, options.model)
         if paths.holds(options.output) == "model":
             raise ValueError(f"{options.output} is a model, which predictions would overwrite.")
+    if is_workbook := (options.output or "").lower().endswith(".xlsx"):
+        stored.require("openpyxl", "Workbooks")
     model, svm = inputs.model_to_use(options)
     if options.scores and not hasattr(svm, "decision_function"):
         raise ValueError("A regression's predictions are its scores. Leave out --scores.")
@@ -93,19 +96,17 @@ def run(options: Namespace) -> None:
         options.probabilities = False
     if options.probabilities and not (hasattr(svm, "predict_proba") and svm.probA_.size):
         raise ValueError(f"{options.model} has no probabilities. Train c-svc with -b 1.")
-    tally, extras = Tally(svm), dict[str, list[Any]]()
+    tally, extras = Tally(svm), dict[str, Any]()
     pieces = _results(model, svm, tally, options)
-    texts = (_text(svm, results, is_first=not number) for number, results in enumerate(pieces))
     if options.output is not None:
         with atomic(options.output) as stream:
-            stream.writelines(text.encode() for text in texts)
+            if is_workbook:
+                output.write_workbook(_blocks(svm, pieces), stream)
+            else:
+                stream.writelines(text.encode() for text in output.csv_texts(_blocks(svm, pieces)))
     elif options.json:
-        for results in pieces:
-            for name, values in results.items():
-                extras.setdefault(name, []).extend(values.tolist())
-        if len(extras) > 1 and is_classifier(svm):
-            extras["classes"] = svm.classes_.tolist()
+        extras = _as_json(svm, pieces)
     else:
-        sys.stdout.writelines(texts)
+        sys.stdout.writelines(output.csv_texts(_blocks(svm, pieces)))
         sys.stdout.flush()
     report.show(tally.facts() | extras, options, sys.stderr if options.output is None else None)

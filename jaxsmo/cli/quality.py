@@ -12,6 +12,7 @@ import pandas as pd
 from sklearn.base import is_classifier, is_regressor
 
 from jaxsmo._util.arrays import Indices, Mask
+from jaxsmo.cli.confusion import Confusion
 from jaxsmo.files import cells, words
 
 
@@ -42,7 +43,10 @@ def as_known(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
 @dataclass
 class Tally:
     svm: Any
+    classes: np.ndarray | None = None  # in place of those of an `svm` that is not fitted
+    confusion: Confusion | None = None
     rows: int = 0
+    filled: int = 0  # rows with gaps
     labelled: int = 0
     correct: int = 0
     outliers: int = 0
@@ -70,6 +74,7 @@ class Tally:
             if y.dtype.kind not in "iuf" or not np.isin(y, (-1, 1)).all():
                 return  # only +1 and −1 say which rows are outliers
             self.correct += int((predicted == y).sum())
+            self._count(predicted, y, np.array([-1, 1]))
         else:
             self._add_matches(predicted, y)
         self.labelled += len(y)
@@ -80,11 +85,16 @@ class Tally:
         self.spread = self.spread + y.var(0) * len(y) + shift**2 * self.labelled * share
         self.mean = self.mean + shift * share
 
+    def _count(self, predicted: np.ndarray, y: np.ndarray, classes: np.ndarray) -> None:
+        self.confusion = self.confusion or Confusion(classes)
+        self.confusion.add(predicted, y)
+
     def _add_matches(self, predicted: np.ndarray, y: np.ndarray) -> None:
-        classes = getattr(self.svm, "classes_", y)
-        y = as_known(y, classes) if classes is not y else y
+        classes = self.svm.classes_ if self.classes is None else self.classes
+        y = as_known(y, classes)
         self.correct += int((predicted == y).reshape(len(y), -1).all(1).sum())
-        if classes is not y and y.ndim == 1:
+        if y.ndim == 1:
+            self._count(predicted, y, classes)
             known = set(classes.tolist())
             if unseen := sorted(words.plain(label) for label in pd.unique(y) if label not in known):
                 message = (
@@ -93,7 +103,7 @@ class Tally:
                 warnings.warn(message, stacklevel=1)
 
     def facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"rows": self.rows}
+        facts: dict[str, Any] = {"rows": self.rows, "filled_rows": self.filled or None}
         if not is_classifier(self.svm) and not is_regressor(self.svm):
             facts["outliers"] = self.outliers
         if not self.labelled:
@@ -101,7 +111,8 @@ class Tally:
         if self.labelled < self.rows:
             facts["rows_with_labels"] = self.labelled
         if not is_regressor(self.svm):
-            return facts | {"correct": self.correct, "accuracy": self.correct / self.labelled}
+            facts |= {"correct": self.correct, "accuracy": self.correct / self.labelled}
+            return facts | (self.confusion.facts() if self.confusion else {})
         spread = float(np.sum(self.spread))
         facts["mean_squared_error"] = self.squared_error / (self.labelled * np.size(self.mean))
         return facts | {"r2": 1 - self.squared_error / spread if spread else math.nan}

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from jaxsmo._util.writing import descriptor
+from jaxsmo.cli import class_tables
 from jaxsmo.runtime.backend import Backend
 
 # A longer list is cut short on the screen; JSON has all of it.
@@ -68,7 +69,11 @@ def show(facts: dict[str, Any], options: Namespace, stream: TextIO | None = None
         print(json.dumps(facts, default=str), file=sys.stderr if is_taken else sys.stdout)
     elif not getattr(options, "quiet", False):
         stream = sys.stderr if is_taken else stream or sys.stdout
+        tabled = [name for name in facts if name.removeprefix("cv_") in class_tables.NAMES]
+        tables = {name.removeprefix("cv_"): facts.pop(name) for name in tabled}
         titles = {name: _TITLES.get(name, name.replace("_", " ")) for name in facts}
         width = max(map(len, titles.values()))
         for name, title in titles.items():
             print(f"{title:<{width}}  {_for_screen(name, facts[name])}", file=stream)
+        for line in class_tables.lines(tables):
+            print(line, file=stream)

@@ -7,12 +7,12 @@ from argparse import Namespace
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.pipeline import Pipeline
 
 import jaxsmo
-from jaxsmo.cli import fitting, info, paths, pictures, report
+from jaxsmo.cli import class_tables, fitting, folds, info, paths, pictures, report, scoring
 from jaxsmo.estimators.inputs import make_kernel
 from jaxsmo.estimators.svm import SVC
 
@@ -50,35 +50,60 @@ def _default_axes(svm: Any, X: Any, target_unit: float) -> Axes:
 
 
 def _explore(
-    job: fitting.Job, axes: Axes, growing: list[str], options: Namespace
-) -> tuple[list[dict[str, float]], np.ndarray]:
-    """Return the points of the final grid, smallest first, and their mean scores."""
-    model, folds = clone(job.model_for_folds()), job.folds(options)
+    job: fitting.Job,
+    axes: Axes,
+    growing: list[str],
+    splits: folds.Folds,
+    metric: scoring.Metric,
+    options: Namespace,
+) -> tuple[list[dict[str, float]], dict[str, np.ndarray]]:
+    """Return the points of the final grid, smallest first, and their mean scores by name.
+
+    Those are the `metric` that chooses, and then the accuracy or R² if that is another.
+    """
+    model = folds.model(job, with_probabilities=metric.needs_probabilities)
     prefix = "svm__" if isinstance(model, Pipeline) else ""
-    if hasattr(job.svm, "probability"):
-        model.set_params(**{f"{prefix}probability": False})
-    scores: dict[tuple[float, ...], float] = {}
+    scorers = {metric.name: metric.scoring}
+    scorers.setdefault(usual := scoring.usual_name(job.svm), usual)
+    scores: dict[tuple[float, ...], np.ndarray] = {}
     for _ in range(_MOST_GROWTHS + 1):
         points = list(itertools.product(*axes.values()))
         if not (new := [point for point in points if point not in scores]):
             break
         grid = [{prefix + name: [v] for name, v in zip(axes, p, strict=True)} for p in new]
         verbose = int(fitting.shows_progress(options))
-        search = jaxsmo.GridSearchCV(model, grid, cv=folds, refit=False, verbose=verbose)
-        with warnings.catch_warnings():  # points that fail are counted in the report
+        search = jaxsmo.GridSearchCV(
+            model, grid, scoring=scorers, cv=splits, refit=False, verbose=verbose
+        )
+        with folds.quiet_scorers():  # Points that fail are counted in the report.
             warnings.simplefilter("ignore", FitFailedWarning)
-            warnings.filterwarnings("ignore", "Some of the test scores")
-            scores |= zip(new, search.fit(job.X, job.y).cv_results_["mean_test_score"], strict=True)
-        tried, means = points, np.array([scores[point] for point in points])
+            warnings.filterwarnings("ignore", "Some of the test scores|Scoring failed")
+            results = search.fit(job.X, job.y).cv_results_
+        found = np.transpose([results[f"mean_test_{name}"] for name in scorers])
+        scores |= zip(new, found, strict=True)
+        tried, table = points, np.transpose([scores[point] for point in points])
+        means = table[0]
         if np.isnan(means).all():
-            raise ValueError("No point of the grid could be scored. Are there too few rows a fold?")
+            raise ValueError(
+                f"No point of the grid could be scored by {metric.name}. Are there too few rows a "
+                "fold, or of some class?"
+            )
         best = np.array(points)[means == np.nanmax(means)]
         for name, column in zip(list(axes), best.T, strict=True):
             if name in growing and (column == axes[name][0]).all():
                 axes[name] = [axes[name][0] / _STEP, *axes[name]]
             elif name in growing and (column == axes[name][-1]).all():
                 axes[name] = [*axes[name], axes[name][-1] * _STEP]
-    return [dict(zip(axes, point, strict=True)) for point in tried], means
+    settings = [dict(zip(axes, point, strict=True)) for point in tried]
+    return settings, dict(zip(scorers, table, strict=True))
+
+
+def _by_class(job: fitting.Job, splits: folds.Folds, options: Namespace) -> dict[str, Any]:
+    """Fit the best point's folds once more, since the grid keeps no predictions."""
+    if not is_classifier(job.svm) or job.y.ndim > 1 or (options.quiet and not options.json):
+        return {}
+    facts = folds.held_out(job, splits, options)
+    return {name: facts[name] for name in facts if name.removeprefix("cv_") in class_tables.NAMES}
 
 
 def run(options: Namespace) -> None:
@@ -87,8 +112,10 @@ def run(options: Namespace) -> None:
     if options.plot is not None:
         pictures.picture_format(options.plot)
         paths.check_output(options.plot, options.data, options.model)
+    scoring.check_name(options)
     options.scale &= options.kernel not in ("precomputed", "chi2")
     job = fitting.prepare(options, fitting.estimator(options, but=("C", "gamma", "nu")))
+    metric, splits = scoring.metric(options, job.svm, job.y), job.folds(options)
     start, X, svm = time.perf_counter(), job.transformed(), job.svm
     target_unit = 1.0 if is_classifier(svm) else float(np.std(job.y)) or 1.0
     if hasattr(svm, "epsilon") and options.epsilon is None:
@@ -96,10 +123,10 @@ def run(options: Namespace) -> None:
     axes = _default_axes(svm, X, target_unit)
     given = {n: v for n in ("C", "nu", "gamma") if (v := getattr(options, n)) and hasattr(svm, n)}
     growing = [name for name in axes if name not in given and name != "nu"]
-    points, means = _explore(job, axes | given, growing, options)
-    svm.set_params(**points[int(np.nanargmax(means))])
+    points, scores = _explore(job, axes | given, growing, splits, metric, options)
+    means = scores[metric.name]
+    svm.set_params(**points[best := int(np.nanargmax(means))])
     job.fit_and_save(X, options)
-    metric = "accuracy" if is_classifier(svm) else "r2"
     facts = {
         "device": report.device_name(options.device),
         **info.describe(job.model()),
@@ -107,12 +134,19 @@ def run(options: Namespace) -> None:
         "folds": options.folds,
         "grid_points": len(points),
         "failed_points": int(np.isnan(means).sum()) or None,
-        f"cv_{metric}": np.nanmax(means),
+        **metric.facts(),
+        **{f"cv_{name}": values[best] for name, values in scores.items()},
+        **_by_class(job, splits, options),
         "seconds": time.perf_counter() - start,
     }
     if options.json:
-        facts["grid"] = [{**point, metric: mean} for point, mean in zip(points, means, strict=True)]
+        facts["grid"] = [
+            point | {name: values[number] for name, values in scores.items()}
+            for number, point in enumerate(points)
+        ]
     if options.plot is not None:
         with pictures.picture(options.plot) as ax:
-            jaxsmo.plots.search_heatmap({"params": points, f"mean_test_{metric}": means}, ax=ax)
+            jaxsmo.plots.search_heatmap(
+                {"params": points, f"mean_test_{metric.name}": means}, ax=ax
+            )
     report.show(facts, options)

@@ -4,20 +4,21 @@ import time
 from argparse import Namespace
 from typing import Any
 
-import jaxsmo
-from jaxsmo.cli import fitting, info, paths, report
-from jaxsmo.cli.quality import Tally
+from jaxsmo.cli import fitting, folds, info, paths, report, scoring
 from jaxsmo.solvers import checkpoint
 
 
 def _cross_validate(job: fitting.Job, options: Namespace) -> dict[str, Any]:
-    """Score each row by the fit, medians and scaling included, that held it out."""
-    model, folds = job.model_for_folds(), job.folds(options)
-    verbose = int(fitting.shows_progress(options))
-    tally = Tally(job.svm)
-    tally.add(jaxsmo.cross_val_predict(model, job.X, job.y, cv=folds, verbose=verbose), job.y)
-    facts = {f"cv_{name}": value for name, value in tally.facts().items()}
-    return {"folds": len(folds), **facts}
+    metric = scoring.metric(options, job.svm, job.y) if options.scoring else None
+    scores = folds.held_out(job, job.folds(options), options, metric)
+    if options.model is None:  # Otherwise the model's own fit tells.
+        never = [
+            entry["label"] for entry in scores.get("cv_per_class", ()) if not entry["predicted"]
+        ]
+        fitting.warn_of_unused_classes(never, "held-out row", options)
+    if options.quiet and not options.json:
+        scores.pop("cv_per_class", None)
+    return {"folds": options.folds, **(metric.facts() if metric else {}), **scores}
 
 
 def run(options: Namespace) -> None:
@@ -27,6 +28,7 @@ def run(options: Namespace) -> None:
         if options.type.startswith("linear"):
             raise ValueError(f"{options.type} takes no --checkpoint.")
         paths.check_output(options.checkpoint, options.data, options.model)
+    scoring.check_name(options)
     job = fitting.prepare(options, fitting.estimator(options))
     start, facts = time.perf_counter(), {"device": report.device_name(options.device)}
     scores = {} if options.folds is None else _cross_validate(job, options)

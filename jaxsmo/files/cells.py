@@ -35,6 +35,16 @@ _CODE = re.compile(r"[-+]?0\d+|\d+[eE]\d+")
 # Marks round a number that no reader takes off. They must not make a category of it.
 _STRAY_QUOTES = "'\"‘’“”„`"
 _SIGNS = str.maketrans("−－＋．，", "--+.,")
+# The time that some programs write after a date, and others do not.
+MIDNIGHT = " 00:00:00"
+# Stands for a list or a record in a cell. No text file can have it, since those refuse a NUL.
+NESTED = "\0nested"
+
+
+class Number(str):
+    """The text of a value that its file holds as a number, so that its point is a decimal one."""
+
+    __slots__ = ()
 
 
 def _plainly(cell: str) -> str:
@@ -64,6 +74,8 @@ def holds_numbers(column: Iterable[str]) -> bool:
 
 def _as_python(cell: str, decimal: str) -> str:
     """Respell a number as Python writes it. A cell with a mark out of place gives no number."""
+    if isinstance(cell, Number):
+        return cell
     text, other = _plainly(cell), "," if decimal == "." else "."
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub(rf"[{other}'\s]", "", text)
@@ -90,6 +102,9 @@ def numbers(column: np.ndarray, decimal: str) -> Floats:
     """Return `number` of each of (n,) cells."""
     if decimal == "." and (values := plain_numbers(column)) is not None:
         return values
+    if decimal != "." and Number in set(map(type, column)):
+        # The text 1.234 and the number 1.234 are equal strings, with different values.
+        return np.array([number(cell, decimal) for cell in column])
     codes, distinct = pd.factorize(column)
     return np.asarray(np.take([number(cell, decimal) for cell in distinct], codes))
 
@@ -105,6 +120,11 @@ def class_label(cell: str, decimal: str = ".") -> int | float | str:
         return value
     whole = int(Decimal(_as_python(cell, decimal)).to_integral_value())
     return whole if abs(whole) < 2**63 else cell
+
+
+def category(cell: str) -> int | float | str:
+    """Return what is the same in each format's spelling of a category, such as 3 and 3.0."""
+    return class_label(cell.removesuffix(MIDNIGHT))
 
 
 def has_two_readings(cell: str) -> bool:

@@ -1,102 +1,19 @@
 """Data files of any format, read whole for training or in pieces for a model."""
 
-import bz2
-import gzip
-import io
-import itertools
-import os
-import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxsmo._util import archive
 from jaxsmo._util.arrays import is_sparse
 from jaxsmo._util.writing import FilePath
-from jaxsmo.files import dialect, foreign, gaps, libsvm_text, npz, roles, steps, table, words
-from jaxsmo.files.model import SIGNATURE_BYTES, format_of
-from jaxsmo.files.reading import LONGEST_LINE, Expected, Layout, Lines, Piece, Reading, Rows
-
-# Characters of text, or values of an array, in one piece: enough to keep the device busy.
-PIECE = 1 << 22
-_TABLE_ONLY = ("ignore", "keep", "categorical", "delimiter", "decimal")
-_ENCODINGS = (
-    "Save it as UTF-8, or give its --encoding: usually utf-16 for Unicode text from Windows, "
-    "cp1252 for its other Western text, or mac-roman"
-)
-
-
-def _check(part: Lines) -> Lines:
-    for number, line in enumerate(part.lines, part.first):
-        if len(line) >= LONGEST_LINE:
-            raise ValueError(f"line {number} is past the limit of {LONGEST_LINE:,} characters")
-        if "\0" in line:
-            raise ValueError(f"line {number} holds a NUL. {_ENCODINGS}")
-    return part
-
-
-def _parts(text: io.TextIOWrapper) -> Iterator[Lines]:
-    first = 1
-    with text:
-        while block := text.read(PIECE):
-            block = block.removeprefix("\ufeff") if first == 1 else block
-            lines = io.StringIO(block + text.readline(LONGEST_LINE)).readlines()
-            yield _check(Lines(first, lines))
-            first += len(lines)
-
-
-def _identify(stream: io.BufferedReader, reading: Reading, expected: Expected) -> tuple[str, Any]:
-    """Return "npz" and the archive, or "libsvm" or "table" and the text in parts."""
-    start = stream.peek(SIGNATURE_BYTES)
-    if format_of(start):
-        raise ValueError("it is a model, and DATA comes before MODEL")
-    if start.startswith(archive.ZIP_START):
-        return "npz", zipfile.ZipFile(stream)
-    foreign.refuse_binary(start)
-    source: BinaryIO | gzip.GzipFile | bz2.BZ2File = stream
-    if start.startswith(b"\x1f\x8b"):
-        source = gzip.GzipFile(fileobj=stream)
-    elif re.match(rb"BZh\d1AY&SY", start):
-        source = bz2.BZ2File(stream)
-    try:
-        parts = _parts(io.TextIOWrapper(source, reading.encoding or "utf-8"))
-    except LookupError:
-        raise ValueError(f"--encoding {reading.encoding} is not a known encoding") from None
-    head = next(parts, Lines(1, []))
-    if reading.delimiter is not None:
-        return "table", itertools.chain([head], parts)
-    foreign.refuse_text("".join(head.lines))
-    # Lines with nothing but a label are rows of zeros, unless they could be the model's one column.
-    if_bare = "index_base" in expected.layout and expected.width > 1
-    is_libsvm = libsvm_text.is_libsvm(head.lines, if_bare=if_bare)
-    return "libsvm" if is_libsvm else "table", itertools.chain([head], parts)
-
-
-@contextmanager
-def _opened(path: FilePath, reading: Reading, expected: Expected) -> Iterator[tuple[str, Any]]:
-    """Yield what `_identify` finds, and put the file's name in front of every complaint."""
-    with open(path, "rb") as stream:
-        try:
-            kind, content = _identify(stream, reading, expected)
-            given = [name for name in _TABLE_ONLY if getattr(reading, name) is not None]
-            given += ["label"] * (kind == "libsvm" and reading.label is not None)
-            if given and kind != "table":
-                raise ValueError(f"--{given[0]} is for tables, and this is in {kind} format")
-            yield kind, content
-            return
-        except UnicodeError:
-            reason = f"it is not {reading.encoding or 'UTF-8'} text. {_ENCODINGS}"
-        except ValueError as error:
-            reason = str(error).rstrip(".")
-        except archive.DAMAGE as error:
-            reason = f"it is truncated or damaged ({error})"
-    raise ValueError(f"{os.fspath(path)}: {reason}.")
+from jaxsmo.files import gaps, libsvm_text, matching, npz, roles, sources, steps, words
+from jaxsmo.files.reading import Expected, Layout, Lines, Piece, Reading, Rows
+from jaxsmo.files.table import TableRows
 
 
 def joined(pieces: list[Piece]) -> Piece:
@@ -158,11 +75,12 @@ def _arrays_for_training(bundle: zipfile.ZipFile, reading: Reading) -> tuple[Pie
     return gaps.labelled(rows), {}, len(rows.X)
 
 
-def _table_for_training(content: Iterator[Lines], reading: Reading) -> tuple[Piece, Layout, int]:
+def _table_for_training(
+    content: Iterator[TableRows], reading: Reading
+) -> tuple[Piece, Layout, int]:
     """Return the rows that have a label, the layout, and the count of all rows."""
-    head = next(content)
-    form, plan, pieces, count = dialect.find(head, reading, Expected()), None, [], 0
-    for block in table.blocks(head, content, form, reading.decimal):
+    plan, pieces, count = None, [], 0
+    for block in content:
         plan = plan or roles.for_training(block, reading)
         pieces.append(gaps.labelled(plan.read(block, reading)))
         count += len(block.lines)
@@ -173,7 +91,7 @@ def _table_for_training(content: Iterator[Lines], reading: Reading) -> tuple[Pie
 
 def read_whole(path: FilePath, reading: Reading) -> tuple[Piece, Layout]:
     """Read a training file, and return with it what a model should keep of its layout."""
-    with _opened(path, reading, Expected()) as (kind, content):
+    with sources.opened(path, reading, Expected()) as (kind, content):
         if kind == "libsvm":
             return _libsvm_for_training(content, reading)
         read = _arrays_for_training if kind == "npz" else _table_for_training
@@ -211,21 +129,20 @@ def read_rows(path: FilePath, reading: Reading, model: Any) -> Iterator[Rows]:
     """Yield all of a file's rows as `model` takes them, but that sparse ones may have any width."""
     expected = roles.expectations(model)
     width = expected.width
-    with _opened(path, reading, expected) as (kind, content):
+    with sources.opened(path, reading, expected) as (kind, content):
         if kind == "npz":
             rows, found = npz.read(content, reading, is_training=False)
             if rows.X.shape[1] != width:
                 raise ValueError(f"it has {rows.X.shape[1]} columns, and the model takes {width}")
             found.check_for_model(expected.fills_gaps)
-            yield from rows.in_steps(max(PIECE // width, 1))
+            yield from rows.in_steps(max(sources.PIECE // width, 1))
         elif kind == "libsvm":
             pieces = (_libsvm_for_model(part, reading, expected) for part in content)
             yield from (Rows(*piece) for piece in pieces if piece.X.shape[0])
         else:
-            head = next(content)
-            form, plan = dialect.find(head, reading, expected), None
-            for block in table.blocks(head, content, form, reading.decimal):
-                plan = plan or roles.for_model(block, reading, expected)
+            plan = None
+            for block in content:
+                plan = plan or matching.for_model(block, reading, expected)
                 rows = plan.read(block, reading)
                 plan.gaps.check_for_model(expected.fills_gaps)
                 yield rows

@@ -14,7 +14,7 @@ from jaxsmo.files import cells, identifiers, records, words
 from jaxsmo.files.reading import Expected, Lines, Reading
 
 # Lines and columns that decide. More would only slow the start of a wide file.
-_SAMPLE_LINES, _SAMPLE_COLUMNS = 200, 50
+SAMPLE_LINES, _SAMPLE_COLUMNS = 200, 50
 # On a tie the earlier wins, since commas between semicolons are decimal marks.
 _DELIMITERS = "\t;|,"
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -26,13 +26,15 @@ class Row(NamedTuple):
     line: int
     cells: list[str]  # without the empty ones at the end
     field_count: int  # with them
+    line_count: int  # of a record in delimited text
 
 
 class Dialect(NamedTuple):
-    delimiter: str  # a space stands for any run of white space
+    delimiter: str  # a space stands for any run of white space; empty if the file is not text
     first_line: int  # of the data
     names: list[str] | None  # the header's cells; an empty one names no column
     width: int
+    unit: str = "line"  # what messages count
 
 
 class Doubt(NamedTuple):
@@ -41,15 +43,19 @@ class Doubt(NamedTuple):
     message: str
 
 
+def _row(record: records.Record) -> Row:
+    values = [field.strip() for field in record.fields]
+    while values and not values[-1]:
+        values.pop()
+    return Row(record.line, values, len(record.fields), "".join(record.fields).count("\n") + 1)
+
+
 def _rows(part: Lines, delimiter: str) -> list[Row]:
     rows = []
     # A quote may stay open because this is not the delimiter, or because the sample ends there.
     with suppress(ValueError):
-        for line, fields in records.split([part], delimiter):
-            values = [field.strip() for field in fields]
-            while values and not values[-1]:
-                values.pop()
-            rows.append(Row(line, values, len(fields)))
+        for record in records.split([part], delimiter):
+            rows.append(_row(record))
     return rows
 
 
@@ -187,6 +193,24 @@ def _find_start(rows: Sequence[Row], reading: Reading, expected: Expected) -> tu
     return start, False
 
 
+def _lay_out(rows: list[Row], reading: Reading, expected: Expected, has_notes: bool) -> Dialect:
+    if not rows:
+        raise ValueError("it has no rows of data")
+    _name_row_names(rows, reading, expected)
+    start, has_header = _find_start(rows, reading, expected)
+    body = rows[start + has_header :]
+    if not body:
+        raise ValueError(f"it has no rows of data, only the header on line {rows[start].line}")
+    if start or has_notes:
+        message = f"the table starts on line {rows[start].line}; the lines above it were skipped"
+        warnings.warn(message, stacklevel=2)
+    header = [words.tidy(cell) for cell in rows[start].cells] if has_header else None
+    width = len(header) if header else _usual_width(body)[1]
+    # Rows of empty fields may follow the header, unless a name of it runs over several lines.
+    is_one_line = header and rows[start].line_count == 1
+    return Dialect("", rows[start].line + 1 if is_one_line else body[0].line, header, width)
+
+
 def find(part: Lines, reading: Reading, expected: Expected) -> Dialect:
     """Lay out the table that starts with `part`. What a model `expected` helps."""
     delimiter = _DELIMITER_NAMES.get(reading.delimiter or "", reading.delimiter)
@@ -195,23 +219,17 @@ def find(part: Lines, reading: Reading, expected: Expected) -> Dialect:
         if stated := re.match('"?sep=(.)', part.lines[notes]):  # Excel's way to name the delimiter
             delimiter = delimiter or stated[1]
         notes += 1
-    sample = Lines(part.first + notes, part.lines[notes : notes + _SAMPLE_LINES])
+    sample = Lines(part.first + notes, part.lines[notes : notes + SAMPLE_LINES])
     delimiter = delimiter or _delimiter(sample, expected)
     if len(delimiter) != 1 or delimiter in '"\n\r' or not delimiter.isascii():
         raise ValueError(f"--delimiter must be one character, 'tab' or 'space'; got {delimiter!r}")
     rows = _rows(sample, delimiter)
     if len(rows) < 2:
         list(records.split([sample], delimiter))  # It raises if an open quote is the cause.
-    if not rows:
-        raise ValueError("it has no rows of data")
-    _name_row_names(rows, reading, expected)
-    start, has_header = _find_start(rows, reading, expected)
-    body = rows[start + has_header :]
-    if not body:
-        raise ValueError(f"it has no rows of data, only the header on line {rows[start].line}")
-    if start or any(line.startswith("#") for line in part.lines[:notes]):
-        message = f"the table starts on line {rows[start].line}; the lines above it were skipped"
-        warnings.warn(message, stacklevel=2)
-    header = [words.tidy(cell) for cell in rows[start].cells] if has_header else None
-    width = len(header) if header else _usual_width(body)[1]
-    return Dialect(delimiter, body[0].line, header, width)
+    has_notes = any(line.startswith("#") for line in part.lines[:notes])
+    return _lay_out(rows, reading, expected, has_notes)._replace(delimiter=delimiter)
+
+
+def of_sheet(sample: Sequence[records.Record], reading: Reading, expected: Expected) -> Dialect:
+    """Lay out the table of a worksheet, from its first rows that are not blank."""
+    return _lay_out(list(map(_row, sample)), reading, expected, False)._replace(unit="row")

@@ -5,17 +5,14 @@ import re
 _AS_CSV = "Save it as CSV"
 # How a file starts, and what to say of it.
 _BINARY = {
-    rb"\xd0\xcf\x11\xe0": f"an Excel workbook. {_AS_CSV}",
+    rb"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password. Save it as plain .xlsx or CSV",
     rb"\x93NUMPY": "one NumPy array. Write the rows and labels with numpy.savez(path, X=X, y=y)",
     rb"\x80[\x02-\x05]": f"a pickle, which is never loaded. {_AS_CSV} or with numpy.savez",
-    rb"PAR1\x15|ARROW1\0": f"a Parquet or Arrow file. {_AS_CSV}",
+    rb"ARROW1\0": f"an Arrow file. {_AS_CSV} or Parquet",
     rb"\x89HDF|MATLAB \d\.\d MAT": f"an HDF5 or MATLAB file. {_AS_CSV} or with numpy.savez",
     rb"\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "compressed, and not by gzip or bzip2. Unpack it",
 }
 _TEXT = {
-    r"(?i)(\s*%.*\n)*+\s*@(relation|attribute)\s": (
-        "in Weka's ARFF format. Save it as CSV from Weka, or keep only the lines below @data"
-    ),
     r'\s*(\[\s*[\[{]|\{\s*"[^"]*"\s*:)': f"JSON. {_AS_CSV}",
     r"(?i)\s*<(\?xml|!doctype|html|table)\b": f"XML or a web page. {_AS_CSV}",
 }

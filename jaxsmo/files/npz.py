@@ -23,7 +23,7 @@ def read(bundle: zipfile.ZipFile, reading: Reading, *, is_training: bool) -> tup
     label = reading.label or "y" + rows[1:]
     if not names:
         raise ValueError(
-            "it is a ZIP archive with no arrays. Unpack it or, if it is a workbook, save it as CSV"
+            "it is a ZIP archive, but neither .npz nor .xlsx. Unpack it, or save it as CSV"
         )
     for name in (rows, reading.label or rows):
         if name not in names:

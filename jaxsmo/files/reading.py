@@ -26,6 +26,8 @@ class Reading:
     encoding: str | None = None
     index_base: int | None = None
     array: str | None = None
+    sheet: str | None = None
+    copied: list[str] | None = None  # the columns of `predict --keep`
     missing: Literal["median", "drop"] | None = None
     # "classes" are yet to be learnt, and one-class training leaves its labels "unused".
     labels_are: Literal["numbers", "text", "classes", "unused"] = "classes"
@@ -45,6 +47,7 @@ class Rows(NamedTuple):
     X: Any
     y: np.ndarray | None
     has_label: np.ndarray | None = None  # (n,) booleans; `y` means nothing where they are false
+    copied: Any = None  # a DataFrame of the cells that `Reading.copied` asks for
 
     def in_steps(self, step: int) -> Iterator["Rows"]:
         for start in range(0, self.X.shape[0], step):

@@ -27,13 +27,18 @@ def _quoted_fields(delimiter: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![^{mark}]) *(?:{double}|{single})")
 
 
-def split(parts: Iterable[Lines], delimiter: str, first_line: int = 0) -> Iterator[Record]:
+def split(
+    parts: Iterable[Lines], delimiter: str, first_line: int = 0, *, keeps_empty: bool = False
+) -> Iterator[Record]:
     """Yield the records from `first_line` on that are not blank.
 
     A space as the delimiter stands for any run of white space. A field may be in double quotes, or
-    on one line in single quotes, as Weka writes it.
+    on one line in single quotes, as Weka writes it. With `keeps_empty`, a line of empty fields is
+    not blank.
     """
     blank = re.compile(rf'(?:[\s{re.escape(delimiter)}]|"")*+')
+    if keeps_empty and delimiter != " ":
+        blank = re.compile(rf"[^\S{re.escape(delimiter)}]*+")
     quoted = _quoted_fields(delimiter)
     start = 0  # The line on which the record in hand began, or 0 between records.
 
@@ -41,7 +46,7 @@ def split(parts: Iterable[Lines], delimiter: str, first_line: int = 0) -> Iterat
         nonlocal start
         for part in parts:
             for number, line in enumerate(part.lines, part.first):
-                if number < first_line or blank.fullmatch(line):
+                if number < first_line or (not start and blank.fullmatch(line)):
                     continue
                 line = " ".join(line.split()) + "\n" if delimiter == " " else line
                 if not start and "'" in line:

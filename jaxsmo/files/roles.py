@@ -31,6 +31,7 @@ class Roles:
     unused: list[int] = field(default_factory=list)  # nameless, and so bound to stay empty
     layout: Layout | None = None  # set for training
     trained: Mapping[str, Any] = field(default_factory=dict)  # set for a model: its own layout
+    copied: list[int] = field(default_factory=list)  # to go beside the predictions
     gaps: Gaps = field(default_factory=Gaps)  # in the rows so far
 
     def _remedy(self, place: int) -> str:
@@ -85,7 +86,8 @@ class Roles:
         else:
             X = np.stack(columns, axis=1)
             X = pd.DataFrame(X, columns=self.names) if self.names else X
-        return Rows(X, *self._labels(block, reading))
+        copied = block.as_typed(self.copied) if self.copied else None
+        return Rows(X, *self._labels(block, reading), copied)
 
     def without_empty_columns(self, whole: Piece) -> Piece:
         """Take the features that have no value at all out of a training table and its layout."""
@@ -104,7 +106,7 @@ class Roles:
         return Piece(X, whole.y)
 
 
-def _columns(block: TableRows) -> tuple[list[int], list[int]]:
+def columns_of(block: TableRows) -> tuple[list[int], list[int]]:
     """Return the places of the table's columns, and of the nameless, empty ones between them."""
     names, columns, unused = block.dialect.names, [], []
     for place in range(block.dialect.width):
@@ -119,13 +121,11 @@ def _columns(block: TableRows) -> tuple[list[int], list[int]]:
     return columns, unused
 
 
-def _place(block: TableRows, option: str, wanted: str) -> int:
+def place_of(block: TableRows, option: str, wanted: str) -> int:
     """Find the column that an option names: by the header, or else by number."""
     names, width = block.dialect.names, block.dialect.width
-    if names and (place := int(words.find([wanted], names)[0])) >= 0:
+    if (place := words.find_or_count(wanted, names or (), width)) is not None:
         return place
-    if wanted.removeprefix("-").isdecimal() and 0 < abs(int(wanted)) <= width:
-        return int(wanted) - 1 if int(wanted) > 0 else width + int(wanted)
     known = f"The columns are {words.listed(names)}" if names else "There is no header"
     raise ValueError(f"{option} {wanted}: no such column. {known}; numbers run from 1 to {width}")
 
@@ -137,7 +137,7 @@ def _holds_ids(block: TableRows, place: int, *, is_first: bool) -> bool:
 
 def _choose_label(block: TableRows, reading: Reading, columns: list[int]) -> int | None:
     if reading.label is not None:
-        label = _place(block, "--label", reading.label)
+        label = place_of(block, "--label", reading.label)
         if label not in columns:
             raise ValueError(f"--label {reading.label}: this column is left out")
         return label
@@ -160,10 +160,10 @@ def _id_columns(
     block: TableRows, reading: Reading, columns: list[int], features: list[int]
 ) -> list[int]:
     """Return the features that only name or number the rows, unless there are no others."""
-    kept = {_place(block, "--keep", name) for name in reading.keep or ()}
+    kept = {place_of(block, "--keep", name) for name in reading.keep or ()}
     if absent := kept - set(features):
         raise ValueError(f"--keep: column {min(absent) + 1} is the label, ignored or has no name")
-    kept |= {_place(block, "--categorical", name) for name in reading.categorical or ()}
+    kept |= {place_of(block, "--categorical", name) for name in reading.categorical or ()}
     ids = [p for p in features if p not in kept and _holds_ids(block, p, is_first=p == columns[0])]
     if ids == features or reading.is_kernel_matrix:
         return []
@@ -178,8 +178,8 @@ def _id_columns(
 
 def for_training(block: TableRows, reading: Reading) -> Roles:
     """Choose the label and the kind of each column from the first rows and the options."""
-    (columns, unused), names = _columns(block), block.dialect.names
-    ignored = {_place(block, "--ignore", name) for name in reading.ignore or ()}
+    (columns, unused), names = columns_of(block), block.dialect.names
+    ignored = {place_of(block, "--ignore", name) for name in reading.ignore or ()}
     features = [place for place in columns if place not in ignored]
     label = _choose_label(block, reading, features)
     ids = _id_columns(block, reading, columns, [place for place in features if place != label])
@@ -193,7 +193,7 @@ def for_training(block: TableRows, reading: Reading) -> Roles:
         # Should a column that starts empty go on with texts, those are refused and not misread.
         and not block.is_missing(place)
     }
-    text |= {_place(block, "--categorical", name): None for name in reading.categorical or ()}
+    text |= {place_of(block, "--categorical", name): None for name in reading.categorical or ()}
     if label is not None:
         features.remove(label)
         if reading.labels_are == "numbers":
@@ -209,8 +209,9 @@ def for_training(block: TableRows, reading: Reading) -> Roles:
         "label": None if label is None else order[label],
         "label_name": names[label] if names and label is not None else None,
         "ids": [order[place] for place in ids],
-        "delimiter": block.dialect.delimiter,
     }
+    if block.dialect.delimiter:
+        layout["delimiter"] = block.dialect.delimiter
     if names:
         layout["other_names"] = [names[place] for place in sorted({*columns} - {*features})]
     return Roles(features, label, names and [names[p] for p in features], text, unused, layout)
@@ -230,61 +231,6 @@ def expectations(model: Any) -> Expected:
         layout=layout,
         fills_gaps=steps.imputer(model) is not None,
     )
-
-
-def _by_position(
-    block: TableRows, columns: list[int], expected: Expected
-) -> tuple[list[int], int | None]:
-    """Find the training file's columns in their order, with or without its label and its IDs."""
-    count, layout = expected.width, expected.layout
-    total, label = layout.get("columns", count + 1), layout.get("label", count)
-    features, ids = layout.get("features", range(count)), set(layout.get("ids", ()))
-    # Each form that the file may have, as the places in the training file that it holds.
-    forms = [range(total), range(total + 1) if label is None else sorted({*range(total)} - {label})]
-    forms += [[place for place in form if place not in ids] for form in forms]
-    fitting = [dict(zip(form, columns, strict=True)) for form in forms if len(form) == len(columns)]
-    if not fitting:
-        wanted = f"{total}, or {total - 1} without the label" if label is not None else total
-        raise ValueError(f"it has {len(columns)} columns, and the model takes {wanted}")
-    places = fitting[0]
-    if not all(identifiers.could_be_ids(block.present(places[p])) for p in ids & places.keys()):
-        places = fitting[-1]
-    return [places[place] for place in features], places.get(total if label is None else label)
-
-
-def for_model(block: TableRows, reading: Reading, expected: Expected) -> Roles:
-    """Find a model's columns: by name if both sides have names, and otherwise by position."""
-    (columns, unused), header = _columns(block), block.dialect.names
-    names, other_names, categories, count, classes, layout, _ = expected
-    chosen = None if reading.label is None else _place(block, "--label", reading.label)
-    if names and header:
-        places = words.find_columns(names, header, other_names)
-        if lacking := [name for name, place in zip(names, places, strict=True) if place < 0]:
-            raise ValueError(
-                f"it lacks the model's columns {words.listed(lacking)}; its own are "
-                f"{words.listed(header)}"
-            )
-        features, label = places.tolist(), None
-        words.refuse_twins(header, [header[place] for place in features])
-        if label_name := layout.get("label_name"):
-            place = int(words.find_columns([label_name], header, [*names, *other_names])[0])
-            label = place if place >= 0 else None
-        elif not layout and len(others := set(columns) - set(features)) == 1:
-            label = columns[-1] if columns[-1] in others else None
-    elif chosen in columns and len(columns) == count + 1:
-        features = [place for place in columns if place != chosen]
-    else:
-        features, label = _by_position(block, columns, expected)
-        if (reading.no_label or chosen is not None) and chosen != label:
-            found = "no label" if label is None else f"the label in column {label + 1}"
-            raise ValueError(f"with {len(columns)} columns, the model expects {found}")
-    label = None if reading.no_label else label if chosen is None else chosen
-    text: dict[int, Collection[str] | None] = {features[p]: set(c) for p, c in categories.items()}
-    if label is not None:
-        is_unknown = reading.labels_are == "unused" and not block.holds_numbers(label)
-        if reading.labels_are == "text" or is_unknown:
-            text[label] = set(classes)
-    return Roles(features, label, list(names) or None, text, unused, trained=layout)
 
 
 def doubts(whole: Piece) -> Iterator[str]:

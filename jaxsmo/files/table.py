@@ -1,4 +1,4 @@
-"""Delimited text as cells that know their line and column."""
+"""A table as cells of text that know their line and column."""
 
 import itertools
 import warnings
@@ -11,7 +11,6 @@ import pandas as pd
 from jaxsmo._util.arrays import Indices, Mask
 from jaxsmo.files import cells, records, words
 from jaxsmo.files.dialect import Dialect
-from jaxsmo.files.reading import Lines
 
 # Cells that are asked for their decimal mark, if that many of them hold a mark at all.
 _MARKED_CELLS = 2000
@@ -27,7 +26,8 @@ class TableRows:
         self.lines = [row.line for row in rows]
         self.cells = np.empty((len(rows), dialect.width), object)
         self.cells[:] = [self._fitted(number, row.fields) for number, row in enumerate(rows)]
-        self._warn_of_swallowed_rows()
+        if dialect.delimiter:
+            self._warn_of_swallowed_rows()
 
     def _fitted(self, row: int, fields: list[str]) -> list[str]:
         """Return exactly one cell for each column."""
@@ -60,7 +60,7 @@ class TableRows:
         return f"column {place + 1}" + (f" ({words.listed([name])})" if name else "")
 
     def _where(self, row: int | np.integer, place: int) -> str:
-        return f"line {self.lines[row]}, {self.title(place)}"
+        return f"{self.dialect.unit} {self.lines[row]}, {self.title(place)}"
 
     def fail(self, row: int | np.integer, place: int, fault: str) -> NoReturn:
         raise ValueError(f"{self._where(row, place)}: {fault}")
@@ -105,7 +105,8 @@ class TableRows:
         if self.decimal is not None:
             return
         values = self.cells[:, places].ravel()
-        marked = (cell for cell in values if "." in cell or "," in cell)
+        texts = (cell for cell in values if type(cell) is not cells.Number)
+        marked = (cell for cell in texts if "." in cell or "," in cell)
         sample = list(itertools.islice(marked, _MARKED_CELLS))
         self.decimal = cells.decimal_mark(sample)
         if self.decimal is not None or not sample:
@@ -116,7 +117,8 @@ class TableRows:
             doubtful = ".," if self.dialect.delimiter == ";" else ","
         else:
             # A file with another delimiter may come from a country with the other mark.
-            doubtful = "" if self.dialect.delimiter == trained["delimiter"] else ".,".strip(usual)
+            is_alike = self.dialect.delimiter == trained.get("delimiter", "")
+            doubtful = "" if is_alike else ".,".strip(usual)
         for cell in sample:
             if cells.has_two_readings(cell) and ("." if "." in cell else ",") in doubtful:
                 row, column = divmod(int((values == cell).argmax()), len(places))
@@ -149,12 +151,30 @@ class TableRows:
         has_codes = any(isinstance(label, str) for label in labels)
         return (words.as_texts(labels) if has_codes else np.array(labels))[codes], are_gaps
 
+    def _refuse_nested(self, place: int) -> None:
+        if not self.dialect.delimiter and cells.NESTED in (column := self.cells[:, place].tolist()):
+            fault = "it holds a list or a record. Give each of its values a column, or leave it out"
+            self.fail(column.index(cells.NESTED), place, fault)
+
+    def as_typed(self, places: list[int]) -> pd.DataFrame:
+        """Return the cells of some columns, under the columns' names."""
+        for place in places:
+            self._refuse_nested(place)
+        names = self.dialect.names or [""] * self.dialect.width
+        titles = [names[place] or f"column {place + 1}" for place in places]
+        return pd.DataFrame(self.cells[:, places], columns=titles, dtype=object)
+
     def text(self, place: int, allowed: Collection[str] | None) -> np.ndarray:
         """Return a column as (n,) strings, with `None` in the gaps.
 
         The marks of a missing value that are `allowed` stay texts. `None` allows them all.
+        Another spelling of a number or date that is `allowed` becomes that one.
         """
+        self._refuse_nested(place)
         codes, distinct = self._distinct(place)
+        if allowed and not all(cell in allowed for cell in distinct):
+            known = {cells.category(cell): cell for cell in sorted(allowed)}
+            distinct = [c if c in allowed else known.get(cells.category(c), c) for c in distinct]
         texts = [
             None if allowed is not None and cells.is_missing(cell) and cell not in allowed else cell
             for cell in distinct
@@ -163,14 +183,10 @@ class TableRows:
 
 
 def blocks(
-    head: Lines, rest: Iterator[Lines], dialect: Dialect, decimal: str | None
+    rows: Iterator[records.Record], size: int, dialect: Dialect, decimal: str | None
 ) -> Iterator[TableRows]:
-    """Parse a file, about as many lines at a time as its `head` has.
-
-    A decimal mark that one block settles holds for the rest.
-    """
-    rows = records.split(itertools.chain([head], rest), dialect.delimiter, dialect.first_line)
-    while some := list(itertools.islice(rows, len(head.lines))):
+    """Yield `size` rows at a time. A decimal mark that one block settles holds for the rest."""
+    while some := list(itertools.islice(rows, size)):
         block = TableRows(some, dialect, decimal)
         yield block
         decimal = block.decimal

@@ -44,6 +44,15 @@ def find(wanted: Iterable[Any], among: Sequence[Any]) -> Indices:
     return np.array([exact.get(name, loose.get(loosely(name), -1)) for name in names], np.intp)
 
 
+def find_or_count(wanted: str, names: Sequence[Any], count: int) -> int | None:
+    """Return the place that a name stands for, or else a number from 1; −1 is the last."""
+    if (place := int(find([wanted], names)[0])) >= 0:
+        return place
+    if wanted.removeprefix("-").isdecimal() and 0 < abs(int(wanted)) <= count:
+        return int(wanted) - 1 if int(wanted) > 0 else count + int(wanted)
+    return None
+
+
 def find_columns(
     wanted: Sequence[Any], among: Sequence[Any], rivals: Sequence[Any] = ()
 ) -> Indices:

@@ -16,8 +16,8 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import jaxsmo
 from jaxsmo.cli import pictures
-from jaxsmo.cli.predict import cell
-from jaxsmo.files import data
+from jaxsmo.cli.output import cell
+from jaxsmo.files import sources
 
 generator = np.random.default_rng(0)
 X = generator.normal(size=(60, 3)).round(4)
@@ -191,7 +191,7 @@ def test_scores_and_probabilities_are_columns(run):
 
 def test_errors_add_up_over_pieces(run, monkeypatch):
     run("train -s 3 targets model")
-    monkeypatch.setattr(data, "PIECE", 500)
+    monkeypatch.setattr(sources, "PIECE", 500)
     facts = run("predict targets model --json").facts
     predicted = jaxsmo.load("model").predict(X)
     np.testing.assert_allclose(facts["predictions"], predicted)

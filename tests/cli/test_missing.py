@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxsmo
-from jaxsmo.files import data
+from jaxsmo.files import sources
 
 pytestmark = pytest.mark.filterwarnings("always::UserWarning")
 
@@ -29,7 +29,7 @@ def write(path, text):
 
 
 def test_one_message_lists_every_column_with_gaps(run, monkeypatch):
-    monkeypatch.setattr(data, "PIECE", 200)
+    monkeypatch.setattr(sources, "PIECE", 200)
     table = credit()
     table.loc[88, "age"] = table.loc[89, "risk"] = None
     table.to_csv("t.csv", index=False)

@@ -14,7 +14,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
-from jaxsmo.files import data
+from jaxsmo.files import data, sources
 from jaxsmo.files.reading import Reading
 
 CLEAN = """size,home town,weight,kind
@@ -149,7 +149,7 @@ def test_a_column_of_ids_is_left_out_unless_it_is_kept(name, place, values, is_i
 )
 @pytest.mark.filterwarnings("ignore:the label has")
 def test_distinct_codes_stay_distinct(typed, classes, read, monkeypatch):
-    monkeypatch.setattr(data, "PIECE", 100)
+    monkeypatch.setattr(sources, "PIECE", 100)
     assert read("x,y\n" + "".join(f"0.5,{y}\n" for y in typed.split()))[0].y.tolist() == classes
 
 
@@ -215,7 +215,6 @@ FAULTS = [
     (CLEAN.replace("Lyon", "Nîmes").encode("cp1252"), "not UTF-8 text.*--encoding"),
     (CLEAN.encode("utf-16"), "not UTF-8 text.*--encoding.*utf-16"),
     (CLEAN.encode("utf-16-le"), "NUL.*--encoding.*utf-16"),
-    ("% iris\n\n@RELATION t\n@attribute a numeric\n@data\n1,a\n", "ARFF.*CSV"),
     ('[{"a": 1, "y": 0}, {"a": 2, "y": 1}]', "JSON.*CSV"),
     (lzma.compress(CLEAN.encode()), "compressed.*Unpack"),
     (pickle.dumps(ROWS), "a pickle"),
@@ -324,7 +323,7 @@ def test_arrays(read):
 def test_pieces_change_nothing(read, monkeypatch):
     text = CLEAN + '1.5,"New\nYork",1200.25,a\n' * 40
     for size in range(70, 95):
-        monkeypatch.setattr(data, "PIECE", size)
+        monkeypatch.setattr(sources, "PIECE", size)
         assert read(text)[0].X.to_numpy().tolist() == ROWS + [ROWS[0]] * 40
         with pytest.raises(ValueError, match="line 86, column 1"):
             read(text + "x,Lyon,1,a\n")
