@@ -14,6 +14,8 @@ Term = Callable[[Tensor, Tensor], Tensor]
 _DENSE_SHARE = 1 / 32
 # The same for a term that is not a product.
 _DENSE_SHARE_OF_TERMS = 1 / 4
+# Past this many values, the size of the file counts for more than the speed.
+_LARGE = 1 << 25
 
 
 def as_array(rows: Tensor, matrix: Matrix) -> Floats:
@@ -38,7 +40,8 @@ def _weighed(weights: Floats, terms: Tensor) -> Tensor:
 
 
 def _is_full(matrix: Matrix, share: float) -> bool:
-    return not matrix.nnz or matrix.nnz >= share * matrix.shape[0] * matrix.shape[1]
+    size = matrix.shape[0] * matrix.shape[1]
+    return not matrix.nnz or matrix.nnz >= (share if size <= _LARGE else 1 / 2) * size
 
 
 def _over_entries(

@@ -89,6 +89,7 @@ def _sums(svm: Any, rows: Tensor) -> Tensor:
         return products(rows, expansion.coef)
     if kernel is precomputed:
         return _weighed(rows.take(vectors), expansion)
+    rows.graph.check_room(8 * vectors.size)  # The formulas make copies before any constant.
     vectors = sparse.csr_array(vectors) if is_sparse(vectors) else vectors
     return _weighed(kernels.values(kernel.astype(np.float64), rows, vectors), expansion)
 

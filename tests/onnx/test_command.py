@@ -85,3 +85,22 @@ def test_libsvm_text_is_served_as_a_matrix(tmp_path):
     assert run("train -q rows model --scale") == run("export model out.onnx") == 0
     rows = np.random.default_rng(0).normal(size=(9, 40))
     assert_agrees(jaxsmo.load("model"), rows, onnx.load("out.onnx"))
+
+
+def test_the_manuals_example_serves_what_the_command_line_predicts():
+    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text("utf-8")
+    namespace = {}
+    # These blocks are not marked "python", as test_docs.py would run them without the commands.
+    for language, block in re.findall(r"^```(py|sh)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        if language == "py":
+            exec(block, namespace)
+        else:
+            assert not any(run(line.removeprefix("jaxsmo ")) for line in block.splitlines())
+    labels, rows = namespace["labels"], namespace["rows"]
+    assert labels.tolist() == Path("predictions.csv").read_text().split()
+    assert list(namespace["feed"]) == ["monthly income", "debt", "home"]
+    assert rows["debt"].isna().any()
+    assert (rows["home"] == "").any()
+    is_rare = rows["outcome"] == "default"
+    assert is_rare.mean() < 0.1
+    assert (labels[is_rare] == "default").mean() > 0.8

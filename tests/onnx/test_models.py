@@ -168,6 +168,12 @@ def test_large_C_far_from_the_origin(kernel, dtype):
     assert_agrees(model, tests, to_onnx(model, rows), tolerance=1e-6)
 
 
+def test_large_C_on_real_data(data_folder):
+    data = np.load(data_folder / "satimage.npz")
+    model = SVC(C=1e4).fit(data["X"].astype(float), data["y"])
+    assert_agrees(model.set_params(decision_function_shape="ovo"), data["X_test"].astype(float))
+
+
 def test_clusters_far_from_each_other():
     shift = 1e7 * (np.arange(len(X)) % 2)[:, None]
     assert_agrees(with_kernel(k.RBF(0.5), X + shift), T + shift)
@@ -212,9 +218,12 @@ def test_sparse_weights_of_a_linear_model():
 
 
 def test_a_model_past_the_limit_of_a_file_is_refused(monkeypatch):
-    monkeypatch.setattr("jaxsmo.onnx.graph.LARGEST_BYTES", X.nbytes)
-    with pytest.raises(ValueError, match="limit for a file is 2 GiB"):
-        to_onnx(with_kernel(k.RBF(), X))
+    with pytest.raises(ValueError, match=r"2\.2 GiB .* limit for a file is 2 GiB"):
+        to_onnx(with_kernel(k.RBF(), np.broadcast_to(1.0, (3000, 100_000))))
+    monkeypatch.setattr("jaxsmo.onnx.graph.LARGEST_BYTES", 2 * X.nbytes)
+    to_onnx(with_kernel(k.Laplacian(), X))
+    with pytest.raises(ValueError, match="limit for a file"):
+        to_onnx(with_kernel(k.Laplacian() + k.Cosine(), X))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
