@@ -82,7 +82,8 @@ def _add(
 
 
 def _rows(operator: Any, inputs: list[Tensor]) -> Tensor:
-    return joined([tensor.cast(_float_dtype(operator)) for tensor in inputs])
+    # Some of skl2onnx's steps declare float64 and give float32.
+    return joined([tensor.always_cast(_float_dtype(operator)) for tensor in inputs])
 
 
 def _results(

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
+from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo import __version__
 from jaxsmo._util.imports import imported
 from jaxsmo.estimators.catalogue import STORED
+from jaxsmo.estimators.predictor import Predictor
 from jaxsmo.files import steps, words
 
 if TYPE_CHECKING:
@@ -56,16 +58,22 @@ def _inputs(first: Any, X: Any) -> dict[str, tuple[Any, int]]:
             for name, dtype in (X if names is None else X[names]).dtypes.items()
         }
     if X is None:
-        if not hasattr(first, "n_features_in_"):
-            raise ValueError(f"{type(first).__name__} does not know its columns. Give X.")
+        picks_by_name = isinstance(first, ColumnTransformer) and names is not None
+        if picks_by_name or not hasattr(first, "n_features_in_"):
+            raise ValueError(
+                f"A model that starts with {type(first).__name__} needs sample rows X."
+            )
         return {"X": (np.float64, first.n_features_in_)}
     X = X if hasattr(X, "shape") else np.asarray(X)
+    is_text = X.dtype.kind in "OU"
+    if is_text and X.ndim == 1:
+        return {"X": (object, 1)}
     if X.ndim != 2:
         raise ValueError(f"X must hold rows, in 2 dimensions; it has {X.ndim}.")
     width = X.shape[1]
     if type(first) not in STORED.values() and width != getattr(first, "n_features_in_", width):
         raise ValueError(f"X has {width} columns, and the model takes {first.n_features_in_}.")
-    return {"X": (object if X.dtype.kind in "OU" else _float_dtype(X.dtype), width)}
+    return {"X": (object if is_text else _float_dtype(X.dtype), width)}
 
 
 def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto":
@@ -84,6 +92,8 @@ def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto
         ) from error
     chain = list(_flattened(model))
     first, last = chain[0], chain[-1]
+    if isinstance(last, Predictor):  # With a kernel that is code, the rows may be any objects.
+        imported("onnx.kernels").check_exportable(last.kernel_)
     inputs = _inputs(first, X)
     exported: ModelProto = converters.convert(
         Pipeline([(str(number), step) for number, step in enumerate(chain)]),

@@ -77,8 +77,9 @@ class Tensor:
         return self.op("Abs")
 
     def cast(self, dtype: Any) -> "Tensor":
-        if np.dtype(dtype) == self.dtype:
-            return self
+        return self if np.dtype(dtype) == self.dtype else self.always_cast(dtype)
+
+    def always_cast(self, dtype: Any) -> "Tensor":
         return self.graph.node("Cast", [self], dtype, to=element_type(dtype))
 
     def take(self, places: Any, axis: int = 1) -> "Tensor":

@@ -10,6 +10,7 @@ from jaxsmo import kernels
 from jaxsmo._util.arrays import AnyArray, Matrix, is_sparse, row_squares
 from jaxsmo.gram.centres import centred, find_centre
 from jaxsmo.gram.precision import cancelling_magnitudes, needs_differences
+from jaxsmo.gram.sources import precomputed
 from jaxsmo.onnx.graph import Tensor, joined
 from jaxsmo.onnx.matrices import as_array, products, summed
 
@@ -93,7 +94,7 @@ _FORMULAS: dict[type, Callable[[Any, Tensor, Matrix], Tensor]] = {
 def check_exportable(kernel: Any) -> None:
     """Raise, naming the first part of the kernel that is the user's own code."""
     for part in [kernel, *kernels.parts(kernel)]:
-        if type(part) not in _FORMULAS:
+        if type(part) not in _FORMULAS and part is not precomputed:
             code = part.function if type(part) is kernels.Function else part
             name = getattr(code, "__name__", type(code).__name__)
             raise ValueError(

@@ -81,8 +81,7 @@ def _sums(svm: Any, rows: Tensor) -> Tensor:
         return products(rows, svm.weights_by_output())
     expansion = svm._expansion
     kernel, vectors = expansion.kernel, expansion.vectors
-    if kernel is not precomputed:
-        kernels.check_exportable(kernel)
+    kernels.check_exportable(kernel)
     if not vectors.shape[0]:
         return rows.take([0] * len(expansion.intercept)) * 0
     if expansion._has_coef:

@@ -97,7 +97,9 @@ def test_the_manuals_example_serves_what_the_command_line_predicts():
         else:
             assert not any(run(line.removeprefix("jaxsmo ")) for line in block.splitlines())
     labels, rows = namespace["labels"], namespace["rows"]
-    assert labels.tolist() == Path("predictions.csv").read_text().split()
+    written = pd.read_csv("predictions.csv")
+    assert written["customer_id"].equals(rows["customer_id"])
+    assert labels.tolist() == written["label"].tolist()
     assert list(namespace["feed"]) == ["monthly income", "debt", "home"]
     assert rows["debt"].isna().any()
     assert (rows["home"] == "").any()

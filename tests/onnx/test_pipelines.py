@@ -8,6 +8,7 @@ from sklearn import ensemble, model_selection, multiclass, preprocessing
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -109,6 +110,18 @@ def test_steps_that_only_skl2onnx_knows():
     )
     model = make_pipeline(columns, SVC()).fit(rows, y)
     assert_agrees(model, tests, to_onnx(model, rows))
+    with pytest.raises(ValueError, match="needs sample rows"):
+        to_onnx(model)
+    bins = preprocessing.KBinsDiscretizer(encode="onehot-dense")
+    assert_agrees(make_pipeline(bins, SVC()).fit(X, y), T)
+
+
+def test_texts_are_one_input_of_strings():
+    texts = ["good film", "bad film", "very good", "very bad"]
+    model = make_pipeline(TfidfVectorizer(lowercase=False), LinearSVC()).fit(texts, [1, 0, 1, 0])
+    labels, scores = served(to_onnx(model, texts), np.array(texts, object)[:, None]).values()
+    assert labels.tolist() == [1, 0, 1, 0]
+    np.testing.assert_allclose(scores, model.decision_function(texts), atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", [GridSearchCV, model_selection.GridSearchCV])
