@@ -62,7 +62,7 @@ def _try_out(metric: Metric, svm: Any, y: np.ndarray) -> None:
             warnings.simplefilter("ignore")
             metrics.get_scorer(metric.name)(trivial.fit(rows, y), rows, y)
     except (ValueError, TypeError, AttributeError) as error:
-        reason = str(error)
+        reason = "It is for classifiers." if isinstance(error, AttributeError) else str(error)
         if is_classifier(svm) and metric.name in (*_OF_ONE_CLASS, "roc_auc"):
             reason = "It is for two classes. Try f1_macro, recall_macro or roc_auc_ovr."
         raise ValueError(f"--scoring {metric.name} does not suit these labels. {reason}") from None

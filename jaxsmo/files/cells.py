@@ -15,6 +15,7 @@ _MISSING = frozenset(("", "?", "na", "n/a", "#n/a", "nan", "null"))
 # Among texts these may be categories, but among numbers they can only mark a gap.
 _NO_NUMBER = _MISSING | {
     *("none", "nil", "missing", "<na>", "#na", "n.a.", "-nan", "\\n"),
+    *("#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
     *(".", "..", "-", "--", "–", "—"),
 }
 # What someone meant as a number, readable or not: 1e-3, (2.5), $1,200, 40 %, 3.5kg, 12 cm.

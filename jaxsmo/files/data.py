@@ -11,9 +11,14 @@ from scipy import sparse
 
 from jaxsmo._util.arrays import is_sparse
 from jaxsmo._util.writing import FilePath
-from jaxsmo.files import gaps, libsvm_text, matching, npz, roles, sources, steps, words
+from jaxsmo.files import doubts, gaps, libsvm_text, matching, npz, roles, sources, steps, words
 from jaxsmo.files.reading import Expected, Layout, Lines, Piece, Reading, Rows
 from jaxsmo.files.table import TableRows
+
+
+def _warn(messages: Iterator[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
 
 
 def joined(pieces: list[Piece]) -> Piece:
@@ -85,6 +90,7 @@ def _table_for_training(
         pieces.append(gaps.labelled(plan.read(block, reading)))
         count += len(block.lines)
     assert plan is not None and plan.layout is not None
+    _warn(doubts.of_last_row(block))
     plan.gaps.check_for_training(reading)
     return plan.without_empty_columns(joined(pieces)), plan.layout, count
 
@@ -99,8 +105,7 @@ def read_whole(path: FilePath, reading: Reading) -> tuple[Piece, Layout]:
         whole = gaps.usable(whole, count, reading)
     if reading.missing is not None:
         layout["dropped_rows"] = count - len(whole.X)
-    for doubt in roles.doubts(whole):
-        warnings.warn(doubt, stacklevel=2)
+    _warn(doubts.of_training_table(whole))
     return whole, layout
 
 
@@ -145,7 +150,9 @@ def read_rows(path: FilePath, reading: Reading, model: Any) -> Iterator[Rows]:
                 plan = plan or matching.for_model(block, reading, expected)
                 rows = plan.read(block, reading)
                 plan.gaps.check_for_model(expected.fills_gaps)
+                _warn(doubts.of_empty_rows(block, rows))
                 yield rows
+            _warn(doubts.of_last_row(block))
 
 
 def read_pieces(path: FilePath, reading: Reading, model: Any) -> Iterator[Piece]:

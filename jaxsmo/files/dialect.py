@@ -206,6 +206,9 @@ def _lay_out(rows: list[Row], reading: Reading, expected: Expected, has_notes: b
         warnings.warn(message, stacklevel=2)
     header = [words.tidy(cell) for cell in rows[start].cells] if has_header else None
     width = len(header) if header else _usual_width(body)[1]
+    if expected.fills_gaps and not header:  # The model's last columns may be gaps in most rows.
+        filled = max(len(row.cells) for row in body)
+        width = max(width, filled, min(expected.width, *(row.field_count for row in body)))
     # Rows of empty fields may follow the header, unless a name of it runs over several lines.
     is_one_line = header and rows[start].line_count == 1
     return Dialect("", rows[start].line + 1 if is_one_line else body[0].line, header, width)
@@ -227,7 +230,9 @@ def find(part: Lines, reading: Reading, expected: Expected) -> Dialect:
     if len(rows) < 2:
         list(records.split([sample], delimiter))  # It raises if an open quote is the cause.
     has_notes = any(line.startswith("#") for line in part.lines[:notes])
-    return _lay_out(rows, reading, expected, has_notes)._replace(delimiter=delimiter)
+    form = _lay_out(rows, reading, expected, has_notes)._replace(delimiter=delimiter)
+    # With no header or title, the data starts at once, if only with rows of empty fields.
+    return form._replace(first_line=sample.first) if form.first_line == rows[0].line else form
 
 
 def of_sheet(sample: Sequence[records.Record], reading: Reading, expected: Expected) -> Dialect:

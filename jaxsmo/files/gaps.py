@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxsmo._util.arrays import Mask
+from jaxsmo.files import words
 from jaxsmo.files.reading import Piece, Reading, Rows
 
 
@@ -57,6 +58,7 @@ def usable(whole: Piece, count: int, reading: Reading) -> Piece:
     unlabelled = count - len(whole.X)
     if unlabelled == count:
         raise ValueError("no row has a label. If another column holds it, name it with --label")
+    labels = whole.y
     if reading.missing == "drop":
         whole = _only(whole, ~rows_with_gaps(whole.X))
     if not len(whole.X):
@@ -65,5 +67,9 @@ def usable(whole: Piece, count: int, reading: Reading) -> Piece:
         )
     if omitted := count - len(whole.X):
         cause = "no label" if omitted == unlabelled else "gaps"
-        warnings.warn(f"left out {omitted:,} of {count:,} rows, which have {cause}", stacklevel=2)
+        message = f"left out {omitted:,} of {count:,} rows, which have {cause}"
+        if reading.labels_are == "classes" and labels is not None and whole.y is not None:
+            lost = sorted(set(labels.flat) - set(whole.y.flat))
+            message += f", and with them every row of {words.listed(lost)}" * bool(lost)
+        warnings.warn(message, stacklevel=2)
     return whole

@@ -1,8 +1,7 @@
 """Gives a table's columns their roles, for training or for a model, and reads them in pieces."""
 
 import warnings
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +13,6 @@ from jaxsmo.files import identifiers, steps, words
 from jaxsmo.files.gaps import Gaps
 from jaxsmo.files.reading import Expected, Layout, Piece, Reading, Rows
 from jaxsmo.files.table import TableRows
-
-# A text column with more distinct values than this, and than half its rows, names the rows.
-_MANY_CATEGORIES = 20
 
 
 @dataclass
@@ -231,25 +227,3 @@ def expectations(model: Any) -> Expected:
         layout=layout,
         fills_gaps=steps.imputer(model) is not None,
     )
-
-
-def doubts(whole: Piece) -> Iterator[str]:
-    """Point out what is readable in a training table, but probably not what was meant."""
-    columns = {}
-    if isinstance(whole.X, pd.DataFrame):
-        texts = whole.X.select_dtypes(exclude="number")
-        columns = {f"column {n!r}" if isinstance(n, str) else "a column": texts[n] for n in texts}
-    if whole.y is not None and whole.y.dtype == object:
-        columns["the label"] = pd.Series(whole.y)
-    for title, column in columns.items():
-        distinct = column.dropna().unique()
-        if title != "the label" and len(distinct) > max(_MANY_CATEGORIES, len(column) / 2):
-            yield (
-                f"{title} has {len(distinct):,} different texts in {len(column):,} rows, such as "
-                f"{words.listed(distinct[:1])}. If it names the rows, leave it out with --ignore"
-            )
-        spellings = Counter(map(words.loosely, distinct))
-        if alike := sorted(value for value in distinct if spellings[words.loosely(value)] > 1):
-            yield f"{title} has {words.listed(alike)}, which count as different values"
-        if words.loosely(str(column.iloc[-1])) in ("total", "totals", "sum", "grandtotal"):
-            yield f"the last row has {column.iloc[-1]!r} in {title}, and counts as a row of data"

@@ -1,5 +1,6 @@
 """Parquet, xlsx and ARFF files as the cells that a CSV file of the same table would have."""
 
+import csv
 import datetime
 import importlib.util
 import io
@@ -24,6 +25,7 @@ from jaxsmo.files.records import Record
 CELLS_AT_ONCE = 1 << 19
 # The least that a cell takes in a DataFrame, however well the file packs it.
 _CELL_BYTES = 8
+_NOT_ASCII = re.compile(r"[^\0-\x7f]")
 
 
 def require(package: str, files: str) -> None:
@@ -113,14 +115,34 @@ def parquet(stream: BinaryIO, reading: Reading) -> Iterator[table.TableRows]:
     return _named(frame, itertools.count(1), "row", reading)
 
 
+def _arff_rows(lines: list[str]) -> tuple[list[str], list[Record]]:
+    """Return the lines of the header, and the rows below it."""
+    starts = (n for n, line in enumerate(lines, 1) if line.lstrip().lower().startswith("@data"))
+    if not (start := next(starts, 0)):
+        raise ValueError("it is ARFF without a @data line")
+    body = ["" if line.lstrip().startswith("%") else line for line in lines[start:]]
+    first = next(filter(str.strip, body), "")
+    if first.lstrip().startswith("{"):
+        raise ValueError("it is sparse ARFF, which SciPy cannot read. Save it as LIBSVM text")
+    rows = records.split([Lines(start + 1, body)], "," if "," in first else "\t", keeps_empty=True)
+    return [line.lstrip() for line in lines[:start]], list(rows)
+
+
 def arff(parts: Iterator[Lines], reading: Reading) -> Iterator[table.TableRows]:
     from scipy.io.arff import loadarff
 
-    lines = [line for part in parts for line in part.lines]
+    header, rows = _arff_rows([line for part in parts for line in part.lines])
+    # SciPy takes every row to be quoted as the first is, and Weka quotes only where it must.
+    csv.writer(body := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(row.fields for row in rows)
     # SciPy holds categories as ASCII bytes, so other characters pass through it as escapes.
-    text = re.sub(r"[^\0-\x7f]", lambda found: f"\\U{ord(found[0]):08x}", "".join(lines))
+    text = _NOT_ASCII.sub(
+        lambda found: f"\\U{ord(found[0]):08x}", "".join(header) + body.getvalue()
+    )
     with _read_by("SciPy", "ARFF"):
         values, _ = loadarff(io.StringIO(text))
+    for line, fields in rows:  # SciPy just cuts a row that is too long.
+        if "".join(fields[(width := len(values.dtype)) :]).strip():
+            raise ValueError(f"line {line} has {len(fields)} values for {width} attributes")
 
     def unescaped(word: bytes) -> str:
         return "" if word == b"?" else word.decode("raw_unicode_escape")
@@ -135,17 +157,7 @@ def arff(parts: Iterator[Lines], reading: Reading) -> Iterator[table.TableRows]:
             for name in values.dtype.names
         }
     )
-    return _named(frame, _arff_row_lines(lines, frame.shape[1]), "line", reading)
-
-
-def _arff_row_lines(lines: list[str], width: int) -> Iterator[int]:
-    """Yield each row's line. A row with too many values, which SciPy just cuts, is refused."""
-    start = next(n for n, line in enumerate(lines, 1) if line.lower().startswith("@data"))
-    body = Lines(start + 1, ["" if line.startswith("%") else line for line in lines[start:]])
-    for line, fields in records.split([body], ",", keeps_empty=True):
-        if "".join(fields[width:]).strip():
-            raise ValueError(f"line {line} has {len(fields)} values for {width} attributes")
-        yield line
+    return _named(frame, [row.line for row in rows], "line", reading)
 
 
 def is_workbook(bundle: zipfile.ZipFile) -> bool:

@@ -130,11 +130,19 @@ def test_several_sheets_need_a_choice(run):
     assert "--sheet is for workbooks" in run(f"train {write(loans(), 'csv')} --sheet 1").err
 
 
+def test_arff_as_weka_quotes_it(run):
+    head = "@relation t\n@attribute town {Lyon,'New York','a, b'}\n@attribute y real\n@data\n"
+    Path("t").write_text(head + "Lyon,0\n'New York', 1\n\n'a, b',1\nLyon,0\n")
+    (X, y), _ = data.read_whole("t", Reading())
+    assert X.town.tolist() == ["Lyon", "New York", "a, b", "Lyon"] and y.tolist() == [0, 1, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("@attribute a string\n@data\nx\n", "SciPy cannot read it as ARFF (String attributes"),
-        ("@attribute a real\n@attribute y real\n@data\n{0 1}\n", "SciPy cannot read it"),
+        ("@attribute a real\n@attribute y real\n@data\n{0 1}\n", "sparse ARFF"),
+        ("@attribute a real\n", "without a @data line"),
         ("@attribute a real\n@attribute y real\n@data\n1,0\n%\n1,5,0\n", "line 7 has 3 values"),
         ("@attribute a real\n@attribute y real\n@data\n", "no rows of data"),
     ],

@@ -83,8 +83,13 @@ def test_without_a_header_a_kept_column_may_be_a_new_one(run):
 
 def test_a_row_of_nothing_but_gaps_keeps_its_place(run):
     Path("new.csv").write_text("a,b\n,\n1,1\n\n,\n9,1\n")
-    facts = run("predict new.csv m --json").facts
-    assert facts["predictions"][1::2] == ["low", "high"] and facts["filled_rows"] == 2
+    result = run("predict new.csv m --json")
+    assert result.facts["predictions"][1::2] == ["low", "high"] and result.facts["filled_rows"] == 2
+    assert "line 2 has no values, and so have 1 more" in result.err
+    Path("new.csv").write_text(",\n1,\n9,\n9,1\n")
+    assert run("predict new.csv m").out.split()[1:] == ["low", "high", "high"]
+    Path("new.csv").write_text("who,a,b\nAl,1,1\nTotal,1,1\n")
+    assert "the last row has 'Total'" in run("predict new.csv m").err
 
 
 def test_what_cannot_be_kept(run):

@@ -139,6 +139,8 @@ def test_what_cannot_be_filled_or_dropped(run):
     assert "Train it with --missing median" in run("predict t.csv m").err
     write("all.csv", "a,b,y\n1,,0\n,2,1\n3,,1\n")
     assert "leaves none" in run("train all.csv m --missing drop").err
+    write("lost.csv", "a,b,y\n1,2,0\n3,4,1\n3,,2\n")
+    assert "and with them every row of '2'" in run("train lost.csv m --missing drop").err
     write("none.csv", "a,b,y\n1,2,\n3,4,\n")
     assert "no row has a label" in run("train none.csv m --missing median").err
     write("typo.csv", "a,b,y\n1,2,0\n3,4o,1\n5,6,1\n")

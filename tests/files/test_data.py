@@ -258,6 +258,7 @@ def test_a_fault_is_named_with_its_place(content, message, read):
     ("content", "message"),
     [
         (CLEAN.replace("Lyon", "LYON.", 1), "'LYON.', 'Lyon', which count as different"),
+        ("day,y\n" + "45293,0\n45366,1\n" * 5, "could be a spreadsheet's dates"),
         (CLEAN + "3.375,Total,5680.75,a\n", "the last row has 'Total'"),
         ("x,who,y\n" + "".join(f"1,row{n},{n % 2}\n" for n in range(30)), "--ignore"),
         (CLEAN.replace("Lyon", '"Lyon') + "1,Lyon,2,a\n" * 5, "line 3: a quoted value runs over"),
