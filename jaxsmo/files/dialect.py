@@ -70,10 +70,13 @@ def _suits_the_model(rows: Sequence[Row], expected: Expected) -> bool:
     texts, decimal = expected.texts(), expected.layout.get("decimal") or "."
 
     def is_value(cell: str) -> bool:
+        if expected.fills_gaps and cells.is_missing_number(cell):
+            return True
         return words.tidy(cell) in texts or not math.isnan(cells.number(cell, decimal))
 
     rows = rows[:_MANY_ROWS]
-    full = sum(sum(map(is_value, row.cells)) >= expected.width for row in rows)
+    fields = (row.cells + [""] * (row.field_count - len(row.cells)) for row in rows)
+    full = sum(sum(map(is_value, row)) >= expected.width for row in fields)
     return 2 * full >= max(len(rows), 1)
 
 

@@ -128,7 +128,8 @@ def place_of(block: TableRows, option: str, wanted: str) -> int:
 
 def _holds_ids(block: TableRows, place: int, *, is_first: bool) -> bool:
     name = block.dialect.names[place] if block.dialect.names else ""
-    return identifiers.holds_ids(block.present(place), name, is_first=is_first)
+    may_be = is_first or identifiers.is_id_name(name)  # The others are spared a pass.
+    return may_be and identifiers.holds_ids(block.present(place), name, is_first=is_first)
 
 
 def _choose_label(block: TableRows, reading: Reading, columns: list[int]) -> int | None:
