@@ -8,6 +8,7 @@ from jaxsmo._util.arrays import Floats
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.answers import ClassPredictor, NoveltyPredictor, TargetPredictor
 from jaxsmo.estimators.predictor import Predictor
+from jaxsmo.models.compression.short import ShortExpansion
 
 
 class Compressed(Predictor):
@@ -18,6 +19,7 @@ class Compressed(Predictor):
     """
 
     _is_balanced = False
+    _expansion_class = ShortExpansion
     # It solves no SVM's problem, so it has no gap or objective either.
     converged_: ClassVar[bool] = False
 

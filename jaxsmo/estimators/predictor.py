@@ -43,6 +43,7 @@ class Predictor(BaseEstimator):  # type: ignore[misc]
 
     # Whether the variables of each problem sum to zero.
     _is_balanced: ClassVar[bool] = True
+    _expansion_class: ClassVar[type[Expansion]] = Expansion
     # Set on a model that takes rows of any width. It returns a model and rows of one width.
     _match_width: Callable[[Any, Any], tuple[Any, Any]] | None = None
 
@@ -64,7 +65,9 @@ class Predictor(BaseEstimator):  # type: ignore[misc]
         if is_sparse(self.support_vectors_):
             self.dual_coef_, self.support_vectors_ = as_sparse(dual_coef), as_sparse(vectors)
         terms = self._terms(dual_coef)
-        self._expansion: Expansion = Expansion(kernel, vectors, terms, intercept, self._is_balanced)
+        self._expansion: Expansion = self._expansion_class(
+            kernel, vectors, terms, intercept, self._is_balanced
+        )
 
     @property
     def kernel_(self) -> AnyKernel:
