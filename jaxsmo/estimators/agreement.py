@@ -22,15 +22,19 @@ class Comparison(NamedTuple):
         return float(self.losses.mean())
 
     @property
+    def upper_bound(self) -> float:
+        """The disagreement plus its standard error."""
+        return self.disagreement + float(self.losses.std() / len(self.losses) ** 0.5)
+
+    @property
     def class_agreement(self) -> Floats:
         """The (k,) shares of each class's rows that keep it, and NaN for a class with none."""
         return 1 - self.missed / np.where(self.counts > 0, self.counts, np.nan)
 
     def is_within(self, tol: float) -> bool:
         """Whether other rows are likely to meet `tol` too, with no class given up."""
-        standard_error = self.losses.std() / len(self.losses) ** 0.5
         keeps_classes = (self.missed <= 1 + _CLASS_ALLOWANCE * tol * self.counts).all()
-        return bool(self.disagreement + standard_error <= tol and keeps_classes)
+        return bool(self.upper_bound <= tol and keeps_classes)
 
 
 class Reference:

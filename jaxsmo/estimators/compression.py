@@ -108,7 +108,7 @@ class _Attempts:
         self._examples = Examples.of(svm._expansion, _goal(svm), X, svm.device, generator)
 
     def best(self, count: int) -> tuple[Any, Comparison]:
-        """Return the model of the round that agrees best, which may be the start."""
+        """Return the model of the best round, which agrees no worse than the start does."""
         svm, vectors = self._svm, self._svm.support_vectors_
         learner = Learner(
             svm.kernel_,
@@ -121,15 +121,16 @@ class _Attempts:
             backend=Backend.available(svm.device).precise,
             generator=np.random.default_rng([self._seed, count]),
         )
-        best, title, is_quiet = None, f"{count:,} vectors", not self._verbose
-        for reduced in tqdm(learner.models(self._steps), title, ROUNDS + 1, disable=is_quiet):
-            if reduced is not None:
-                comparison = self._reference.compare(model := _imitation(svm, reduced))
-                if best is None or comparison.disagreement <= best[1].disagreement:
-                    best = model, comparison
-        if best is None:
+        rounds = learner.models(self._steps)
+        rounds = tqdm(rounds, f"{count:,} vectors", ROUNDS + 1) if self._verbose else rounds
+        models = [_imitation(svm, reduced) for reduced in rounds if reduced is not None]
+        if not models:
             raise ValueError("The kernel's values on X are too large to square. Scale X.")
-        return best
+        comparisons = [*map(self._reference.compare, models)]
+        # Later rounds tend to be better, so an earlier one must win by more than chance.
+        allowed = min(comparisons[0].disagreement, *(each.upper_bound for each in comparisons))
+        last = max(n for n, each in enumerate(comparisons) if each.disagreement <= allowed)
+        return models[last], comparisons[last]
 
     def fewest(self, tol: float, least: int, most: int) -> Any:
         """Return a model of `least` to `most` vectors that meets `tol`, or else `None`."""
@@ -240,7 +241,7 @@ def compress(
     n_vectors: int | None = None,
     *,
     tol: float | None = None,
-    n_steps: int = 200,
+    n_steps: int = 400,
     random_state: int = 0,
     verbose: bool = False,
 ) -> Any:

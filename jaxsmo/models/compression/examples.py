@@ -16,10 +16,10 @@ from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse, row_squares
 from jaxsmo.models import multiclass
 from jaxsmo.models.expansion import Expansion
 
-# The original scores at most so many rows, and as many blends. More change the result little.
+# The original scores at most so many rows. More change the result little.
 MOST_ROWS = 1 << 15
-# A small table gets this many blends, since the vectors would otherwise learn its rows by heart.
-_FEWEST_BLENDS = 1 << 14
+# It also scores this many blends, without which the vectors would overfit a small table.
+_BLENDS = 1 << 15
 # A row is blended with the nearest of so many others, which keeps the blend where rows occur.
 _PARTNERS = 256
 # An error counts half as much where the scores are this far from changing the prediction.
@@ -87,7 +87,7 @@ class Examples:
         generator: np.random.Generator,
     ) -> "Examples":
         """Score the rows of X, and blends of them."""
-        X = _stacked([X, _blends(X, max(X.shape[0], _FEWEST_BLENDS), generator)])
+        X = _stacked([X, _blends(X, _BLENDS, generator)])
         if goal.groups > 1:
             return cls._by_pairs(original, goal.groups, X, device)
         scores = original.apply(X, device)

@@ -24,9 +24,9 @@ ROUNDS = 4
 # A batch has this many rows for each vector, so that its weights do not just interpolate it.
 _ROWS_PER_VECTOR, _FEWEST_ROWS = 8, 2048
 # The first steps move a vector by this share of the usual distance to its nearest neighbour.
-_RATE = 0.1
+_RATE = 0.5
 # A model's weights are solved on so many batches.
-_FINAL_BATCHES = 12
+_FINAL_BATCHES = 24
 # A step holds about so many arrays of the size of its kernel values, its rows or its vectors.
 _COPIES = 8
 
@@ -94,9 +94,22 @@ class Learner:
                 f"{self._backend.memory() / 2**30:.1f} GiB. Ask for fewer vectors."
             )
 
-    def _batch(self) -> programs.Batch:
-        rows, targets, weights = self._examples.draw(self._batch_size, self._generator)
-        return programs.Batch(self._space.operand(rows), targets, weights)
+    def _batch(self, vectors: AnyArray) -> tuple[programs.Batch, Matrix]:
+        """Draw a batch. Return it, and its rows in the vectors' columns."""
+        X, *rest = self._examples.draw(self._batch_size, self._generator)
+        if not self._space.keeps_rows_sparse:
+            return programs.Batch(rows := self._space.points(X), *rest), rows
+        # The columns that are left out still count in the rows' norms.
+        rows = self._space.narrowed(X)
+        dots = programs.Dots(rows @ np.asarray(vectors).T, row_squares(X))
+        return programs.Batch(dots, *rest), rows
+
+    def _gradient_terms(self, vectors: AnyArray) -> list[AnyArray]:
+        batch, rows = self._batch(vectors)
+        # Waiting here keeps batches from piling up, and lets Ctrl-C through.
+        vectors.block_until_ready()
+        direct, by_dots = self._backend.run(programs.gradients, self._layout, vectors, batch)
+        return [direct] if by_dots is None else [direct, (rows.T @ np.asarray(by_dots)).T]
 
     def _start(self) -> Floats:
         """Return examples as the vectors, each with the chance that it has in a batch."""
@@ -112,9 +125,8 @@ class Learner:
         """Solve for the vectors' weights. Return `None` if anything has overflowed."""
         examples, matrices, right = self._examples, 0.0, 0.0
         for _ in range(_FINAL_BATCHES):
-            part = self._backend.run(
-                programs.normal_equations, self._layout, vectors, self._batch()
-            )
+            batch = self._batch(vectors)[0]
+            part = self._backend.run(programs.normal_equations, self._layout, vectors, batch)
             matrices, right = matrices + np.asarray(part[0]), right + np.asarray(part[1])
         if not all(np.isfinite(array).all() for array in (vectors, matrices, right)):
             return None
@@ -150,14 +162,11 @@ class Learner:
             state = programs.OPTIMIZER.init(vectors)
         must_prune = self._space.is_sparse and self._entries < np.count_nonzero(strides)
         for some in np.array_split(rates, min(ROUNDS, steps)):
-            moved: AnyArray
             moved, placed = backend.put((vectors, strides))
             for rate in some:
-                batch = self._batch()
-                # Waiting here keeps batches from piling up, and lets Ctrl-C through.
-                moved.block_until_ready()
+                terms = self._gradient_terms(moved)
                 moved, state = backend.run(
-                    programs.step, self._layout, moved, state, batch, placed, rate
+                    programs.move, self._layout.kernel, moved, state, terms, placed, rate
                 )
             vectors = np.asarray(moved)
             if must_prune:

@@ -11,18 +11,24 @@ import optax
 from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray, namespace
-from jaxsmo.gram.segments import Segments, Spread
 from jaxsmo.kernels import ChiSquared, Kernel, parts
 
 # The ridge, as a share of the mean of the diagonal. It keeps each system regular, and the weights
 # so small that most rows can be predicted in float32.
-_RIDGE = 1e-7
-# The gradients shrink and turn quickly, so Adam's averages are shorter than usual.
+_RIDGE = 1e-6
+# There are few steps, so Adam's average of squares is shorter than usual.
 OPTIMIZER = optax.chain(optax.zero_nans(), optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12))
 
 
+class Dots(NamedTuple):
+    """Stands in for n sparse rows, whose products SciPy computes several times as fast as XLA."""
+
+    values: AnyArray  # (n, g × q) with the vectors
+    squares: AnyArray  # (n,) with themselves
+
+
 class Batch(NamedTuple):
-    rows: AnyArray | Segments  # as many of each group, one group after another
+    rows: AnyArray | Dots  # as many of each group, one group after another
     targets: AnyArray  # (problems, r, outputs)
     weights: AnyArray  # (problems, r, 1)
 
@@ -38,10 +44,8 @@ def _design(layout: Layout, vectors: Array, batch: Batch) -> Array:
     kernel, sides, is_used = layout
     (groups, places), rows = is_used.shape, batch.rows
     size = batch.targets.shape[1] // sides.shape[1]
-    if isinstance(rows, Segments):
-        squares = (vectors * vectors).sum(1)
-        dots = rows.dots(Spread(vectors.T, squares))
-        values = kernel.from_dots(dots, rows.squares[:, None], squares)[: groups * size]
+    if isinstance(rows, Dots):
+        values = kernel.from_dots(rows.values, rows.squares[:, None], (vectors * vectors).sum(1))
     else:
         values = kernel(rows, vectors)
     if groups == 1:
@@ -73,20 +77,26 @@ def solve(matrices: AnyArray, right: AnyArray) -> AnyArray:
     return xp.linalg.solve(matrices / mean + _RIDGE * xp.eye(size), right / mean)
 
 
-def step(
-    layout: Layout, vectors: Array, state: Any, batch: Batch, strides: Array, rate: Array
-) -> tuple[Array, Any]:
-    """Move the (g × q, c) vectors by about `rate` times their `strides`, down the batch's error."""
+def gradients(layout: Layout, vectors: Array, batch: Batch) -> tuple[Array, Array | None]:
+    """Return the error's gradient for the (g × q, c) vectors, and for any `Dots`."""
 
-    def loss(vectors: Array) -> Array:
-        design = _design(layout, vectors, batch)
+    def loss(vectors: Array, rows: Array | Dots) -> Array:
+        design = _design(layout, vectors, batch._replace(rows=rows))
         # At their optimum the weights add nothing to the gradient, but for the small ridge.
         weights = solve(*_normal_equations(lax.stop_gradient(design), batch))
         # The logarithm makes the gradient independent of the scale of the scores.
         return jnp.log((batch.weights * (_product(design, weights) - batch.targets) ** 2).sum())
 
-    direction, state = OPTIMIZER.update(jax.grad(loss)(vectors) * strides, state)
+    for_vectors, for_rows = jax.grad(loss, (0, 1))(vectors, batch.rows)
+    return for_vectors, for_rows.values if isinstance(for_rows, Dots) else None
+
+
+def move(
+    kernel: Kernel, vectors: Array, state: Any, terms: list[Array], strides: Array, rate: Array
+) -> tuple[Array, Any]:
+    """Move the vectors by about `rate` times their `strides`, against the sum of the `terms`."""
+    direction, state = OPTIMIZER.update(sum(terms) * strides, state)
     vectors = vectors - rate * strides * direction
-    if any(isinstance(part, ChiSquared) for part in parts(layout.kernel)):
+    if any(isinstance(part, ChiSquared) for part in parts(kernel)):
         vectors = jnp.maximum(vectors, 0)
     return vectors, state

@@ -1,17 +1,16 @@
-"""The columns in which compression moves its vectors, and the rows as its programs take them."""
+"""The columns in which compression moves its vectors, and the way there and back for rows."""
 
 import numpy as np
 from scipy import sparse
 
-from jaxsmo._util.arrays import Floats, Matrix, capacity, is_sparse, padded, row_squares
+from jaxsmo._util.arrays import Floats, Matrix, capacity, is_sparse
 from jaxsmo.gram.centres import centred, evenly_spaced, find_centre
-from jaxsmo.gram.segments import Segments
 from jaxsmo.kernels import Kernel, is_built_in
 
 # Up to this width, a dense product is faster than a sparse one.
 _NARROW = 512
 # The vectors of sparse rows use the commonest columns only, and hold about this many values.
-_MOST_VALUES = 1 << 22
+_MOST_VALUES = 1 << 21
 # The spread of a column is estimated from about this many rows.
 _SPREAD_ROWS = 4096
 
@@ -34,7 +33,8 @@ class Space:
     def keeps_rows_sparse(self) -> bool:
         return self._columns is not None
 
-    def _narrowed(self, X: Matrix) -> Matrix:
+    def narrowed(self, X: Matrix) -> Matrix:
+        """Return rows in these columns, dense or sparse as they came."""
         if (columns := self._columns) is None:
             return centred(X, self._centre)
         # SciPy's own choice of columns would allocate by the width, which may be vast.
@@ -45,19 +45,12 @@ class Space:
 
     def points(self, X: Matrix) -> Floats:
         """Return rows as (n, width) points."""
-        X = self._narrowed(X)
+        X = self.narrowed(X)
         return np.asarray(X.toarray() if is_sparse(X) else X)
-
-    def operand(self, X: Matrix) -> Floats | Segments:
-        """Return rows for a program. The columns that are left out still count in their norms."""
-        if not self.keeps_rows_sparse:
-            return self.points(X)
-        segments = Segments.of(self._narrowed(X))
-        return segments._replace(squares=padded(row_squares(X), len(segments.squares)))
 
     def spreads(self, X: Matrix) -> Floats:
         """Return the (width,) standard deviations of the columns."""
-        X = self._narrowed(evenly_spaced(X, _SPREAD_ROWS))
+        X = self.narrowed(evenly_spaced(X, _SPREAD_ROWS))
         if not is_sparse(X):
             return np.asarray(X.std(0))
         return np.asarray(np.maximum((X * X).mean(0) - X.mean(0) ** 2, 0) ** 0.5)
