@@ -1,152 +1,28 @@
-"""`compress`: its arguments, the rows that it holds out, and the search for a count."""
+"""`compress`: its arguments, the rows that it holds out, and what it reports."""
 
 import copy
-import math
 import warnings
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from sklearn.base import is_classifier, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
-from tqdm import tqdm
 
-from jaxsmo._util.arrays import Matrix, is_sparse
+from jaxsmo._util.arrays import Matrix
 from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo.estimators import inputs
-from jaxsmo.estimators.agreement import Comparison, Reference
-from jaxsmo.estimators.catalogue import COMPRESSED
-from jaxsmo.estimators.compressed import original_type
+from jaxsmo.estimators.agreement import Reference
+from jaxsmo.estimators.imitation import Attempts, exact_form, goal_of, imitation
 from jaxsmo.estimators.predictor import Predictor
 from jaxsmo.kernels import Kernel
-from jaxsmo.models.compression.examples import MOST_ROWS, Examples, Goal, sides_of
-from jaxsmo.models.compression.learning import ROUNDS, Learner, Reduced
-from jaxsmo.runtime.backend import Backend
+from jaxsmo.models.compression.examples import MOST_ROWS
 
 DEFAULT_TOL = 0.01
 # One row in so many measures the agreement, and another chooses the count and the round.
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 8, 10_000
-# The search doubles the count within these bounds. A step's cost grows with the count's cube.
-_FIRST_COUNT, _LAST_COUNT = 16, 2048
-# It then narrows the count down to within this factor.
-_RESOLUTION = 1.25
-# What a compressed model takes over as it is, if the original has it.
-_INHERITED = (
-    *("n_features_in_", "shape_fit_", "file_layout_", "_match_width"),
-    *("classes_", "_coding", "_label_dtype", "probA_", "probB_", "epsilon_"),
-)
-
-
-def _dense(matrix: Matrix) -> np.ndarray:
-    return np.asarray(matrix.toarray() if is_sparse(matrix) else matrix)
-
-
-def _goal(svm: Any) -> Goal:
-    if is_regressor(svm):
-        return Goal()
-    if not is_classifier(svm):
-        return Goal(svm._clearance, has_margin=False)
-    return Goal(svm._clearance, groups=len(svm.classes_) if svm._coding == "ovo" else 1)
-
-
-def _imitation(svm: Any, reduced: Reduced) -> Any:
-    """Return the model that has these vectors and weights, and all else from `svm`."""
-    kind = COMPRESSED[original_type(svm)]
-    model = kind(**{name: copy.deepcopy(getattr(svm, name)) for name in kind().get_params()})
-    vars(model).update(copy.deepcopy({k: v for k, v in vars(svm).items() if k in _INHERITED}))
-    if hasattr(svm, "epsilon") and hasattr(svm, "shape_fit_"):
-        model.epsilon_ = float(svm.epsilon)
-    vectors, dual_coef, sizes = reduced
-    if getattr(svm, "_coding", None) in ("binary", "ovr"):
-        # As in a fitted model, the vectors are sorted by the class that each speaks for.
-        owners = dual_coef.argmax(0) if svm._coding == "ovr" else (dual_coef[0] > 0).astype(int)
-        order, sizes = (
-            owners.argsort(kind="stable"),
-            np.bincount(owners, minlength=len(svm.classes_)),
-        )
-        vectors, dual_coef = vectors[order], dual_coef[:, order]
-    elif len(sizes) == 1:
-        sizes = np.count_nonzero(dual_coef, axis=1)
-    model.n_support_ = sizes.astype(np.int32)
-    model.original_type_ = original_type(svm)
-    model.original_n_vectors_ = svm.support_vectors_.shape[0]
-    kernel = copy.deepcopy(svm.kernel_)
-    model._assemble(kernel, vectors, np.ascontiguousarray(dual_coef), svm.intercept_.copy())
-    return model
-
-
-def _exact(svm: Any) -> Reduced:
-    """Return the shortest known form that changes no score: a linear model needs just its w."""
-    expansion, groups = svm._expansion, _goal(svm).groups
-    count, outputs = expansion.vectors.shape[0], len(expansion.intercept)
-    if not (expansion._has_coef and outputs < count):
-        sizes = svm.n_support_ if groups > 1 else np.array([count])
-        return Reduced(expansion.vectors.copy(), _dense(svm.dual_coef_).copy(), sizes)
-    coef = expansion.coef.copy()
-    vectors = sparse.csr_array(coef) if is_sparse(expansion.vectors) else coef
-    if groups == 1:
-        return Reduced(vectors, np.eye(outputs), np.array([outputs]))
-    dual_coef = np.zeros((groups - 1, outputs))
-    dual_coef[sides_of(groups)[1][:, 0], np.arange(outputs)] = 1
-    return Reduced(vectors, dual_coef, np.arange(groups)[::-1])
-
-
-class _Attempts:
-    """Compressions of one model, learned on the rows X and judged on the rows `judged`."""
-
-    def __init__(
-        self, svm: Any, X: Matrix, judged: Matrix, steps: int, seed: int, verbose: bool
-    ) -> None:
-        self._svm, self._steps, self._seed, self._verbose = svm, steps, seed, verbose
-        self._reference = Reference(svm, judged)
-        if X.shape[1] > svm.n_features_in_:  # The vectors stay zero in columns that are new.
-            X = X[:, : svm.n_features_in_]
-        X = sparse.csr_array(X) if is_sparse(svm.support_vectors_) else _dense(X)
-        generator = np.random.default_rng([seed, 0])
-        self._examples = Examples.of(svm._expansion, _goal(svm), X, svm.device, generator)
-
-    def best(self, count: int) -> tuple[Any, Comparison]:
-        """Return the model of the best round, which agrees no worse than the start does."""
-        svm, vectors = self._svm, self._svm.support_vectors_
-        learner = Learner(
-            svm.kernel_,
-            self._examples,
-            count,
-            # Classes of unequal size would otherwise leave much of a batch as padding.
-            demands=np.sqrt(svm.n_support_),
-            # A hundredth of the sparse vectors may hold a tenth of the non-zeros.
-            entries=math.ceil(vectors.size * (count / vectors.shape[0]) ** 0.5),
-            backend=Backend.available(svm.device).precise,
-            generator=np.random.default_rng([self._seed, count]),
-        )
-        rounds = learner.models(self._steps)
-        rounds = tqdm(rounds, f"{count:,} vectors", ROUNDS + 1) if self._verbose else rounds
-        models = [_imitation(svm, reduced) for reduced in rounds if reduced is not None]
-        if not models:
-            raise ValueError("The kernel's values on X are too large to square. Scale X.")
-        comparisons = [*map(self._reference.compare, models)]
-        # Later rounds tend to be better, so an earlier one must win by more than chance.
-        allowed = min(comparisons[0].disagreement, *(each.upper_bound for each in comparisons))
-        last = max(n for n, each in enumerate(comparisons) if each.disagreement <= allowed)
-        return models[last], comparisons[last]
-
-    def fewest(self, tol: float, least: int, most: int) -> Any:
-        """Return a model of `least` to `most` vectors that meets `tol`, or else `None`."""
-        found, failed, count = None, least - 1, min(max(_FIRST_COUNT, 2 * least), most)
-        met = most + 1
-        while failed < count < met:
-            model, comparison = self.best(count)
-            if comparison.is_within(tol):
-                found, met = model, count
-            else:
-                failed = count
-            if found is None:
-                count = min(2 * count, most)
-            elif met > _RESOLUTION * failed:
-                count = round((max(failed, 0.5) * met) ** 0.5)
-        return found
+# The search for a count gives up here, since a step's cost grows with the count's cube.
+_LAST_COUNT = 2048
 
 
 def _is_count(value: Any, least: int) -> bool:
@@ -191,6 +67,25 @@ def _checked_rows(svm: Any, X: Any) -> Matrix:
     return X
 
 
+def _record_agreement(model: Any, held_out: Reference, tol: float) -> None:
+    """Set the attributes that the held-out rows give, and warn of what they show."""
+    comparison = held_out.compare(model)
+    model.agreement_, model.n_held_out_ = 1 - comparison.disagreement, len(comparison.losses)
+    model.class_agreement_ = comparison.class_agreement
+    if comparison.disagreement > tol:
+        warnings.warn(
+            f"tol={tol:g} was met on the rows that chose the count, but the disagreement on the "
+            f"{model.n_held_out_:,} held-out rows is {comparison.disagreement:.3g}",
+            stacklevel=4,
+        )
+    if lost := held_out.classes[comparison.is_lost].tolist():
+        warnings.warn(
+            f"most held-out rows lose their prediction in {len(lost):,} of the classes, such as "
+            f"{lost[0]!r}. Ask for more vectors",
+            stacklevel=4,
+        )
+
+
 def _compress_svm(
     original: Any, X: Any, count: int | None, tol: float, steps: int, seed: int, verbose: bool
 ) -> Any:
@@ -199,11 +94,11 @@ def _compress_svm(
     order = np.random.default_rng(seed).permutation(X.shape[0])
     size = min(len(order) // _HELD_OUT_EVERY, _MOST_HELD_OUT)
     held_out, judged, fitted = np.split(order, [size, 2 * size])
-    exact, groups, model = _exact(svm), _goal(svm).groups, None
+    exact, groups, model = exact_form(svm), goal_of(svm).groups, None
     full = exact.vectors.shape[0]
 
-    def attempts() -> _Attempts:
-        return _Attempts(svm, X[fitted[:MOST_ROWS]], X[judged], steps, seed, verbose)
+    def attempts() -> Attempts:
+        return Attempts(svm, X[fitted[:MOST_ROWS]], X[judged], steps, seed, verbose)
 
     if count is not None and count < full:
         if count < groups:
@@ -220,16 +115,8 @@ def _compress_svm(
                 f"no model of up to {most:,} vectors met tol={tol:g}, so all {full:,} are kept"
             )
             warnings.warn(message, stacklevel=3)
-    model = _imitation(svm, exact) if model is None else model
-    comparison = Reference(svm, X[held_out]).compare(model)
-    model.agreement_, model.n_held_out_ = 1 - comparison.disagreement, size
-    model.class_agreement_ = comparison.class_agreement
-    if count is None and comparison.disagreement > tol:
-        warnings.warn(
-            f"tol={tol:g} was met on the rows that chose the count, but the disagreement on the "
-            f"{size:,} held-out rows is {comparison.disagreement:.3g}",
-            stacklevel=3,
-        )
+    model = imitation(svm, exact) if model is None else model
+    _record_agreement(model, Reference(svm, X[held_out]), tol if count is None else np.inf)
     if names is not None:
         model.feature_names_in_ = names.copy()
     return model

@@ -18,7 +18,7 @@ _RESOLUTION = 500
 
 
 def _half_width(scene: Scene, y: Floats) -> float | None:
-    """Return the tube's half-width, or `None` for a nu model on rows that it was not fitted to."""
+    """Return the tube's half-width, or `None` if neither the model nor these rows tell it."""
     if isinstance(scene.svm, Compressed):
         return getattr(scene.svm, "epsilon_", None)
     if not hasattr(scene.svm, "nu"):
@@ -50,7 +50,9 @@ def regression_tube(model: Any, X: Any, y: Any, *, ax: "Axes | None" = None) -> 
         scene.notes.append(f"{scene.width}: each target is drawn against its prediction")
     ax.plot(across, curve, label="model", zorder=4, **canvas.BOUNDARY)
     width = _half_width(scene, targets)
-    if width is None:
+    if width is None and isinstance(scene.svm, Compressed):
+        scene.notes.append("No tube: this compressed model does not know its width")
+    elif width is None:
         scene.notes.append("No tube: its width can be read only from the training rows")
     else:
         style: dict[str, Any] = {"color": "tab:orange", "alpha": 0.3, "linewidth": 0}

@@ -20,6 +20,8 @@ from jaxsmo.models.expansion import Expansion
 MOST_ROWS = 1 << 15
 # It also scores this many blends, without which the vectors would overfit a small table.
 _BLENDS = 1 << 15
+# Wide rows get fewer blends, which hold about this many values.
+_BLEND_VALUES = 1 << 25
 # A row is blended with the nearest of so many others, which keeps the blend where rows occur.
 _PARTNERS = 256
 # An error counts half as much where the scores are this far from changing the prediction.
@@ -87,7 +89,8 @@ class Examples:
         generator: np.random.Generator,
     ) -> "Examples":
         """Score the rows of X, and blends of them."""
-        X = _stacked([X, _blends(X, _BLENDS, generator)])
+        count = min(_BLENDS, 1 + _BLEND_VALUES * X.shape[0] // max(X.size, 1))
+        X = _stacked([X, _blends(X, count, generator)])
         if goal.groups > 1:
             return cls._by_pairs(original, goal.groups, X, device)
         scores = original.apply(X, device)

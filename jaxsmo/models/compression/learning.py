@@ -21,8 +21,8 @@ from jaxsmo.runtime.programs import hold_programs
 
 # The steps come in so many rounds, each of which ends with a model to judge.
 ROUNDS = 4
-# A batch has this many rows for each vector, so that its weights do not just interpolate it.
-_ROWS_PER_VECTOR, _FEWEST_ROWS = 8, 2048
+# A batch has so many rows, and more for each vector so that the weights cannot interpolate it.
+_BASE_ROWS, _ROWS_PER_VECTOR = 2048, 4
 # The first steps move a vector by this share of the usual distance to its nearest neighbour.
 _RATE = 0.5
 # A model's weights are solved on so many batches.
@@ -61,7 +61,7 @@ def _spacing(points: Floats) -> float:
 
 
 class Learner:
-    """One attempt with at most `count` vectors. Sparse ones hold at most `entries` non-zeros."""
+    """One attempt with at most `count` vectors. Sparse ones are cut to `entries` non-zeros."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Learner:
         groups, places = len(self._sizes), int(self._sizes.max())
         self._is_used = np.arange(places) < self._sizes[:, None]
         self._layout = programs.Layout(kernel.astype(np.float64), examples.sides, self._is_used)
-        self._batch_size = rounded_up(max(_ROWS_PER_VECTOR * places, _FEWEST_ROWS // groups), 8)
+        self._batch_size = rounded_up(_BASE_ROWS // groups + _ROWS_PER_VECTOR * places, 8)
         self._space = Space(kernel, examples.X, groups * places)
         self._refuse_if_too_large()
 
