@@ -56,6 +56,12 @@ def _blends(X: Matrix, count: int, generator: np.random.Generator) -> Matrix:
 
     The rows that a model was trained on keep clear of its boundary, and these points do not.
     """
+    if is_sparse(X) and X.shape[1] > X.nnz > 0:  # SciPy's products allocate by the width.
+        used, places = np.unique(X.indices, return_inverse=True)
+        narrow = sparse.csr_array((X.data, places, X.indptr), shape=(X.shape[0], len(used)))
+        found = _blends(narrow, count, generator)
+        entries = found.data, used[found.indices], found.indptr
+        return sparse.csr_array(entries, shape=(found.shape[0], X.shape[1]))
     size, squares, parts = min(_PARTNERS, X.shape[0]), row_squares(X), []
     for _ in range(-(-count // _PARTNERS)):
         own = generator.integers(X.shape[0], size=_PARTNERS)
@@ -66,7 +72,10 @@ def _blends(X: Matrix, count: int, generator: np.random.Generator) -> Matrix:
         distances[own[:, None] == others] = np.inf
         shares = sparse.diags_array(generator.random(_PARTNERS))
         parts.append(rows + shares @ (partners[distances.argmin(1)] - rows))
-    return _stacked(parts)
+    blends = _stacked(parts)
+    if is_sparse(blends):
+        blends.sum_duplicates()  # This also sorts each row, as a prediction expects.
+    return blends
 
 
 @dataclass

@@ -162,6 +162,7 @@ class Learner:
             state = programs.OPTIMIZER.init(vectors)
         must_prune = self._space.is_sparse and self._entries < np.count_nonzero(strides)
         for some in np.array_split(rates, min(ROUNDS, steps)):
+            moved: AnyArray
             moved, placed = backend.put((vectors, strides))
             for rate in some:
                 terms = self._gradient_terms(moved)
