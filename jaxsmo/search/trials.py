@@ -164,7 +164,8 @@ class Trials:
     ) -> Iterator[Batch | _Singles]:
         """Pose the fits, and cut them so that the batches in progress fit the budget together."""
         by_kernel = grouped(group, lambda candidate: candidate.kernel_key)
-        for alike in by_kernel:
+        # Grids tend to ascend in gamma and so in work, and the longest batch should start first.
+        for alike in reversed(by_kernel):
             poser, backend = Poser(table, self.scores_train, len(folds)), None
             budget = HOST.cache_bytes(alike[0].model.cache_size) / _BATCHES_PER_THREAD
             room = budget / (_BYTES_PER_ROW * len(table.weight))

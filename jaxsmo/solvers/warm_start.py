@@ -30,6 +30,8 @@ _SPARE_VARIABLES = 160
 _SAMPLE, _SAMPLED_SIZES = 512, range(1025, 4097)
 # After this many attempts on a subset of its variables, a problem is solved on all of them.
 _ATTEMPTS = 6
+# A product is trusted to within this many epsilons of the sum of its terms' sizes.
+_SAFETY = 4.0
 
 
 @dataclass(slots=True)
@@ -57,7 +59,7 @@ class _Attempts:
     problem: DualProblem
     solution: Solution | None = None  # the latest, which at first is that of another problem
     solved_rows: Indices | None = None  # the `sample` of the problem that it solves
-    errors: Floats | None = None  # (m,) this problem's, under that solution
+    errors: Floats | None = None  # (m,) this problem's under that solution, from fast values
     subset: Indices | None = None  # `None` means all the variables
     steps: int = 0
     is_done: bool = False
@@ -103,27 +105,36 @@ class _Attempts:
         self.problem, self.solved_rows = self.problem._replace(start=beta), self.problem.sample
         return is_converged and self.subset is not None
 
-    def is_optimal(self) -> bool:
+    def is_optimal(self, source: Source) -> bool:
         """Whether the subset's solution is the whole problem's.
 
         A variable outside that does not violate cannot widen the gap, because the offsets lie
-        between the ends of the gap.
+        between the ends of the gap. Errors that rounding leaves in doubt are redone in float64.
         """
-        if not optimality.has_free(self.problem, self.problem.start).all():
+        problem, beta = self.problem, self.problem.start
+        if not optimality.has_free(problem, beta).all():
             self.errors = None  # Without a free variable, all the rows decide the offset.
             return False
-        assert self.subset is not None
-        return bool((np.delete(self.violations(), self.subset) <= 0).all())
+        assert self.subset is not None and self.errors is not None
+        scale, violations = source.rounding_scale[problem.sample], self.violations()
+        violations[self.subset] = -np.inf
+        rounding = _SAFETY * np.finfo(source.fast.dtype).eps * np.abs(scale * beta).sum() * scale
+        if (violations > rounding).any():
+            return False
+        doubtful = np.flatnonzero(~(violations < -rounding))
+        values = source.expand(problem.sample[doubtful], problem.sample, beta)
+        self.errors[doubtful] = problem.target[doubtful] - values
+        return bool((self.violations()[doubtful] <= 0).all())
 
 
 def _compute_errors(source: Source, states: list[_Attempts]) -> None:
-    """Give each problem its float64 errors under its latest solution."""
+    """Give each problem its errors under its latest solution."""
     products = []
     for state in states:
         assert state.solution is not None and state.solved_rows is not None
         terms = merged(state.solved_rows, state.solution.beta)
         products.append(MatVec(state.problem.sample, *terms))
-    for state, values in zip(states, source.exact.times_each(products), strict=True):
+    for state, values in zip(states, source.fast.times_each(products), strict=True):
         state.errors = state.problem.target - values
 
 
@@ -141,7 +152,7 @@ def _solve_in_attempts(source: Source, states: list[_Attempts], solver: Solver) 
         subsets = [state.choose_subset(largest * (attempt <= _ATTEMPTS)) for state in states]
         states = [s for s, end in zip(states, solver(subsets), strict=True) if s.accept(end)]
         _compute_errors(source, states)
-        states = [state for state in states if not state.is_optimal()]
+        states = [state for state in states if not state.is_optimal(source)]
 
 
 def solve_along(source: Source, paths: list[list[Point]], solver: Solver) -> None:
