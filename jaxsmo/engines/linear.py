@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxsmo._util.arrays import Floats, is_sparse, row_squares
 from jaxsmo._util.threads import free_cores
+from jaxsmo.engines.cpu.sweeps import SweptRows
 from jaxsmo.engines.tuning import CPU_LINEAR
 from jaxsmo.gram.design import Design, Moments, column_sums
 from jaxsmo.gram.precision import FLOAT32_RANGE
@@ -74,6 +75,10 @@ class LinearEngine:
     @cached_property
     def fast(self) -> Design:
         return self.exact.astype(self.dtype)
+
+    @cached_property
+    def swept_rows(self) -> SweptRows:
+        return SweptRows(self.exact.X, self.squares)
 
     @property
     def threads(self) -> int:

@@ -98,10 +98,8 @@ def fit_rows(
         float(model.tol), math.inf if model.max_iter == -1 else model.max_iter, deadline
     )
     with showing_progress(limits, outputs.count, bool(model.verbose)) as settings:
-        settings.explain(f"the linear solver, on the {'CPU' if engine.is_host else 'accelerator'}")
-        ends = primal.solve(
-            engine, pose, _start(rows, last, (outputs.count, len(penalty))), settings
-        )
+        start = _start(rows, last, (outputs.count, len(penalty)))
+        ends = primal.solve(engine, pose, start, settings, loss=model.loss)
     if any(end.status == Status.NONFINITE for end in ends):
         raise ValueError("X, y or C is too large to solve with in float64. Scale X and y.")
     # In column order, the weights need no copy to multiply sparse rows.

@@ -36,6 +36,9 @@ PLAIN_REDUCTIONS = Flag("xla_disable_hlo_passes", "tree_reduction_rewriter")
 FUSED_SUMS = Flag("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
 # The default is 256 bits, even on a processor that has AVX-512.
 WIDE_VECTORS = Flag("xla_cpu_prefer_vector_width", 512)
+# At its default level, LLVM unrolls a loop over 16 values into scalar code before it vectorises.
+# The lower level slows some other programs, so only those `with_short_vectors` get it.
+SHORT_VECTORS = Flag("xla_backend_optimization_level", 2)
 # Spreading a short loop over the cores costs more than it saves. Only some programs ask for this.
 ONE_CORE = Flag("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
 # These tags on a call have XLA compile it as one routine: see `as_one_routine`.
@@ -61,13 +64,20 @@ def is_accepted(flag: Flag) -> bool:
     return True
 
 
-def cpu_options(*, one_core: bool = False) -> dict[str, Any]:
+def cpu_options(*, one_core: bool = False, short_vectors: bool = False) -> dict[str, Any]:
     """Return the `compiler_options` for an outermost `jax.jit` on a CPU."""
     options: dict[str, Any] = {}
-    flags = [PLAIN_REDUCTIONS, FUSED_SUMS, WIDE_VECTORS] + [ONE_CORE] * one_core
+    flags = [PLAIN_REDUCTIONS, FUSED_SUMS, WIDE_VECTORS]
+    flags += [ONE_CORE] * one_core + [SHORT_VECTORS] * short_vectors
     for name, value in filter(is_accepted, flags):
         options[name] = f"{options[name]},{value}" if name in options else value
     return options
+
+
+def with_short_vectors(function: Callable[..., T]) -> Callable[..., T]:
+    """Mark a program whose arrays are mostly one or two vector registers long."""
+    vars(function)["has_short_vectors"] = True
+    return function
 
 
 def _holds_kernel(argument: Any) -> bool:
@@ -134,7 +144,8 @@ def jitted(
             SUMS_ARE_FUSED.reset(sums)
             _MAY_TAG.reset(tags)
 
-    options = cpu_options(one_core=one_core) if is_cpu else None
+    short_vectors = hasattr(function, "has_short_vectors")
+    options = cpu_options(one_core=one_core, short_vectors=short_vectors) if is_cpu else None
     if "spare" in inspect.signature(function).parameters:  # see `Backend.spare`
         # With `keep_unused` instead, JAX 0.12 would hold the program after its function has gone.
         return jax.jit(bound, compiler_options=options, donate_argnums=0)

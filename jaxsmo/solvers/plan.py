@@ -41,6 +41,8 @@ _VARIABLES_PER_COLUMN, _NARROW_COLUMNS = 16, 256
 # Stored values times outputs, below which a linear model is fitted on the host within a second.
 # A non-zero of a sparse row counts as so many.
 _LINEAR_WORTH_ACCELERATOR, _VALUES_PER_NONZERO = 3e8, 10
+# Non-zeros times outputs, below which a linear fit is over sooner than a program could be loaded.
+_WORTH_SWEEPS = 1 << 17
 # With fewer folds, a scaler's own cost per call is a small share of a search.
 _FEWEST_SCALED_FOLDS = 16
 
@@ -82,6 +84,13 @@ def plan_linear_engine(X: Any, groups: Floats, outputs: int, device: str | None)
         if not backend.is_cpu and backend.has_float64:
             return DeviceLinearEngine(X, groups, backend)
     return LinearEngine(Design.of(X, groups))
+
+
+def repays_sweeps(engine: LinearEngine, outputs: int, loss: str) -> bool:
+    """Whether a linear model should try coordinate descent, which gains nothing on other losses."""
+    is_large = outputs * engine.values > _WORTH_SWEEPS and engine.values < 2**31 - 8
+    can_run = engine.is_host and engine.is_sparse and not is_xla_lost()
+    return loss == "squared_hinge" and can_run and is_large and engine.dtype is np.float32
 
 
 # By which path to solve.

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse
@@ -21,7 +21,8 @@ import jaxsmo
 from experiments.benchmark.check import primal_objective
 from jaxsmo import LinearSVC, LinearSVR
 from jaxsmo.engines.device.linear import DeviceLinearEngine
-from jaxsmo.solvers.linear import driver, stages
+from jaxsmo.solvers import plan
+from jaxsmo.solvers.linear import coordinates, driver, stages
 from tests.pretence import Tensor, pretend, pretend_tensors
 from tests.spies import spy
 
@@ -209,6 +210,60 @@ def test_a_warm_start_reaches_the_same_optimum(kind, loss):
     warm = kind(loss=loss, C=1.5, warm_start=True).fit(X, y).set_params(C=2).fit(X, y)
     assert_allclose(warm.objective_, cold.objective_, rtol=1e-4)
     assert warm.fit(X[:, :50], y).coef_.shape[-1] == 50
+
+
+@given(
+    seed=st.integers(0, 99),
+    classes=st.sampled_from([2, 3, 7, 40]),
+    C=st.sampled_from([0.01, 1, 5]),
+    scaling=st.sampled_from([0, 0.1, 1, 30]),
+    is_sorted=st.booleans(),
+)
+@settings(max_examples=12)
+def test_coordinate_descent_alone_reaches_liblinears_objective(
+    seed, classes, C, scaling, is_sorted
+):
+    r = np.random.default_rng(seed)
+    X = sparse.random_array((400, 5000), density=0.004, rng=r, format="csr") / 3
+    X = with_small_indices(sparse.csr_array(X * (r.random((400, 1)) > 0.02)))
+    y, weight = r.permutation(400) % classes, r.choice([0.3, 1, 2], 400)
+    y = np.sort(y) if is_sorted else y
+    model = LinearSVC(C=C, fit_intercept=bool(scaling), intercept_scaling=scaling or 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "_WORTH_SWEEPS", 0)
+        patch.delattr(driver, "solve")
+        model.set_params(device="cpu").fit(X, y, weight)
+    expected = liblinear(model, dual=False).fit(X, y, weight)
+    distances = ((model.coef_ - expected.coef_) ** 2).sum(1)
+    assert model.converged_ and (distances <= 2 * model.tol * model.objective_).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "scale"), [({"tol": 1e-11}, 1), ({"C": 1e4}, 1), ({}, 300), ({"C": 1e-50}, 1)]
+)
+def test_gradient_steps_finish_what_coordinate_descent_cannot(change, scale, monkeypatch):
+    X, y = documents(LinearSVC, count=600, classes=8)
+    sweeps, steps = spy(monkeypatch, coordinates, "descend"), spy(monkeypatch, driver, "solve")
+    model = LinearSVC(device="cpu", **change).fit(scale * X, y)
+    assert sweeps and steps and model.converged_
+    assert primal_objective(model, scale * X, y) == pytest.approx(model.objective_.sum(), rel=1e-9)
+
+
+def test_coordinate_descent_keeps_to_a_limit_and_skips_rows_without_weight():
+    X, y = documents(LinearSVC)
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        assert LinearSVC(max_iter=3).fit(X, y).n_iter_ == 3
+    used = np.arange(len(y)) % 5 > 0
+    weighted, part = LinearSVC().fit(X, y, used * 1.0), LinearSVC().fit(X[used], y[used])
+    assert_allclose(weighted.objective_, part.objective_, rtol=1e-4)
+
+
+@every_loss
+def test_an_intercept_that_is_hardly_penalised_converges(kind, loss, monkeypatch):
+    monkeypatch.setattr(plan, "_WORTH_SWEEPS", np.inf)
+    X, y = documents(kind, classes=2)
+    model = kind(loss=loss, intercept_scaling=1000).fit(X, y)
+    assert model.converged_ and model.n_iter_ < 40
 
 
 def test_a_warm_start_from_the_optimum_takes_no_iteration():

@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 
 import jaxsmo
+from jaxsmo.engines.cpu import sweeps
 from jaxsmo.runtime import programs, xla
 from jaxsmo.runtime.backend import HOST
 from tests.truth import true_gap
 
 FLAGS = [name for name, value in vars(xla).items() if isinstance(value, xla.Flag)]
+FLAGS.remove("SHORT_VECTORS")  # Only the sweeps have it, and they have a test of their own.
 MATRIX = np.ones((512, 1024), np.float32)
 
 
@@ -113,6 +115,25 @@ def test_without_its_tags_the_solver_is_many_routines(monkeypatch, fit_and_count
 def test_a_fit_is_still_right_where_sums_go_to_the_library(monkeypatch, fit_and_count):
     lose(monkeypatch, "FUSED_SUMS")
     assert fit_and_count() > FEW
+
+
+def test_a_sweep_is_one_vectorised_routine_that_copies_no_large_array(tmp_path):
+    def compile_sweep(function, folder):
+        count, few = 1 << 17, np.zeros(16, np.float32)
+        state = sweeps._State(np.zeros((count, 16), np.float32), np.zeros((count, 48), np.float32))
+        order = np.zeros(count, np.int32)
+        nonzeros = sweeps._Nonzeros(order, order.astype(np.float32))
+        arguments = state, nonzeros, order, np.int32(0), few, sweeps.Pace(few, few)
+        return compiled(xla.jitted(function, True, True), arguments, folder)
+
+    def unmarked(spare, *arguments):
+        return sweeps._sweep(spare, *arguments)
+
+    text, routines = compile_sweep(sweeps._sweep, tmp_path / "marked")
+    assert routines <= FEW
+    assert not re.search(r"f32\[131072\S* copy\(", text)
+    unrolled, _ = compile_sweep(unmarked, tmp_path / "unmarked")
+    assert text.count("store float") < unrolled.count("store float")
 
 
 def test_a_function_is_not_tagged_in_a_program_that_lacks_our_options():

@@ -16,7 +16,7 @@ from jax.tree_util import register_dataclass
 
 from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.gram.design import Design, dot
-from jaxsmo.solvers.linear.piecewise import Ramps, line_search
+from jaxsmo.solvers.linear.piecewise import Ramps, line_search, residual_of
 
 _TINY = float(np.finfo(float).tiny)
 
@@ -138,7 +138,7 @@ def slopes_at(problems: Problems, point: Point, sums: AnyArray) -> tuple[AnyArra
     """
     penalty = problems.penalty
     slopes = sums - problems.sums - penalty * point.theta
-    return slopes, dot(slopes, slopes / (penalty + (penalty == 0))) / 2
+    return slopes, residual_of(slopes, penalty)
 
 
 def objective_and_slack(problems: Problems, point: Point) -> tuple[AnyArray, AnyArray]:

@@ -105,11 +105,16 @@ class Preconditioner(Protocol):
         """Divide (p, d + g) slopes by something like the Hessian."""
 
 
+def residual_of(slopes: AnyArray, penalty: AnyArray) -> AnyArray:
+    """Return the decrement that the penalty alone would give, which bounds the true one."""
+    return dot(slopes, slopes / (penalty + (penalty == 0))) / 2
+
+
 class Goal(NamedTuple):
     """When a minimisation may stop: at either of the two."""
 
     decrement: AnyArray  # ½ slopeᵀ Hessian⁻¹ slope, which is about the way left to the minimum
-    residual: AnyArray  # ½ |slope|², which bounds that
+    residual: AnyArray  # see `residual_of`
 
 
 class Descent(NamedTuple):
@@ -145,7 +150,7 @@ def minimise(
     enough = xp.maximum(goal.decrement, _REDUCTION * decrement)
 
     def goes_on(now: Descent) -> AnyArray:
-        is_open = (now.decrement > enough) & (dot(now.slopes, now.slopes) / 2 > goal.residual)
+        is_open = (now.decrement > enough) & (residual_of(now.slopes, penalty) > goal.residual)
         return (now.steps == 0) | ((2 * is_open.sum() >= len(slopes)) & (now.steps < MOST_STEPS))
 
     def step(now: Descent) -> Descent:

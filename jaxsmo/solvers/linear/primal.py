@@ -1,18 +1,22 @@
 """Solves for the weights of `LinearSVC` and `LinearSVR`, to a verified relative duality gap."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, Mask
 from jaxsmo._util.threads import mapper
+from jaxsmo.engines.cpu.sweeps import BATCH_SIZES
 from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.gram.design import Moments, dot
 from jaxsmo.qp.solution import AIM, Status
-from jaxsmo.solvers.linear import driver
+from jaxsmo.solvers.linear import coordinates, driver
+from jaxsmo.solvers.linear.coordinates import Measured
 from jaxsmo.solvers.linear.objective import Point, Problems
 from jaxsmo.solvers.linear.stages import Stages
+from jaxsmo.solvers.plan import repays_sweeps
 from jaxsmo.solvers.settings import Settings
 
 # A float64 sum is trusted to within this many epsilons of the size of its terms.
@@ -21,6 +25,10 @@ _SAFETY = 4.0
 _PATIENCE = 40
 # Until the gap is below this, stages can narrow for many iterations without changing it.
 _NEAR = 0.5
+# The steps of conjugate gradients on well scaled rows, for the plain and for the squared loss.
+_USUAL_STEPS = (80, 40)
+# A problem that the sweeps leave with any other status may still be solved by gradient steps.
+_FINAL = (Status.CONVERGED, Status.MAX_STEPS, Status.MAX_TIME)
 
 
 class Weights(NamedTuple):
@@ -49,7 +57,7 @@ class _ByDualityGap:
     """A `StoppingRule` of `count` problems. Each keeps the best weights that it has had."""
 
     def __init__(self, count: int, settings: Settings, *, is_squared: bool) -> None:
-        self.usual_steps, self._settings = 40 if is_squared else 80, settings
+        self.usual_steps, self._settings = _USUAL_STEPS[is_squared], settings
         self._best: list[Weights | None] = [None] * count
         self._record, self._recorded_at = np.full(count, np.inf), np.zeros(count)
 
@@ -66,7 +74,9 @@ class _ByDualityGap:
             return Status.STALLED
         return self._settings.limit_reached(iterations)
 
-    def ends(self, stages: Stages, numbers: Indices, is_last: Mask) -> dict[int, Weights]:
+    def ends(
+        self, stages: Stages | Measured, numbers: Indices, is_last: Mask | None = None
+    ) -> dict[int, Weights]:
         engine, tol, objectives = stages.engine, self._settings.tol, stages.objective[:, 0]
         unit = np.where(objectives > 0, objectives, 1)
         gaps = np.maximum(stages.slack + stages.residual, 0)[:, 0] / unit
@@ -97,22 +107,60 @@ class _ByDualityGap:
         return ends
 
 
+def _by_gradients(
+    engine: LinearEngine, problems: Problems, theta: Floats, settings: Settings
+) -> list[Weights]:
+    rule = _ByDualityGap(len(theta), settings, is_squared=problems.is_squared)
+    return driver.solve(engine, problems, theta, rule)
+
+
+def _by_sweeps(
+    engine: LinearEngine, problems: Problems, theta: Floats, settings: Settings
+) -> list[Weights]:
+    """Solve by coordinate descent, and leave to gradient steps what that does not finish."""
+    numbers, ends = np.arange(len(theta)), dict[int, Weights]()
+    rule = _ByDualityGap(len(theta), settings, is_squared=problems.is_squared)
+    with np.errstate(all="ignore"):
+        for last in coordinates.descend(engine, problems, theta, settings):
+            ends |= {n: end for n, end in rule.ends(last, numbers).items() if end.status in _FINAL}
+            if len(ends) == len(theta):
+                break
+    if rest := [number for number in range(len(theta)) if number not in ends]:
+        is_near = last.slack + last.residual < _NEAR * last.objective
+        start = np.where(is_near, last.point.theta, theta)
+        left = replace(settings, max_steps=settings.max_steps - last.iterations)
+        found = _by_gradients(engine, problems.take(rest), start[rest], left)
+        for number, end in zip(rest, found, strict=True):
+            ends[number] = end._replace(iterations=last.iterations + end.iterations)
+    return [ends[number] for number in range(len(theta))]
+
+
 def solve(
-    engine: LinearEngine, pose: Callable[[slice], Problems], theta: Floats, settings: Settings
+    engine: LinearEngine,
+    pose: Callable[[slice], Problems],
+    theta: Floats,
+    settings: Settings,
+    *,
+    loss: str,
 ) -> list[Weights]:
     """Solve p problems from their (p, d + g) `theta`. `pose` builds some, to bound the memory."""
+    is_swept = repays_sweeps(engine, len(theta), loss)
+    # Where Newton's method is the cheaper from the start, it is so for the sweeps too.
+    is_swept &= driver.steps_before_newton(engine, len(theta)) > _USUAL_STEPS[0]
+    by_method = _by_sweeps if is_swept else _by_gradients
+    method = "coordinate descent" if is_swept else "gradient steps"
+    settings.explain(f"{method}, on the {'CPU' if engine.is_host else 'accelerator'}")
 
     def solve_batch(some: slice) -> list[Weights]:
-        problems = pose(some)
-        rule = _ByDualityGap(len(theta[some]), settings, is_squared=problems.is_squared)
-        ends = driver.solve(engine, problems, theta[some], rule)
+        ends = by_method(engine, pose(some), theta[some], settings)
         settings.report(len(ends), max(end.gap for end in ends))
         return ends
 
     most = engine.costs.batch_values // (engine.variables + engine.columns)
+    most = min(most, BATCH_SIZES[-1]) if is_swept else most
     threads = min(engine.threads, len(theta))
-    if threads > 1:
-        engine.fast  # noqa: B018  (each thread would otherwise convert the rows for itself)
+    if threads > 1:  # Each thread would otherwise convert the rows for itself.
+        _ = engine.swept_rows if is_swept else engine.fast
     with mapper(threads) as each:
         batches = driver.batches(len(theta), most, threads)
         return [end for ends in each(solve_batch, batches) for end in ends]

@@ -16,7 +16,7 @@ from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.gram.design import Design, Moments, dot
 from jaxsmo.solvers.linear import objective
 from jaxsmo.solvers.linear.objective import Problems, Widths
-from jaxsmo.solvers.linear.piecewise import MOST_STEPS, Goal, Ramps, minimise
+from jaxsmo.solvers.linear.piecewise import MOST_STEPS, Goal, Ramps, minimise, residual_of
 from jaxsmo.solvers.linear.preconditioners import Hessian, MeanAndDiagonal
 from jaxsmo.solvers.linear.shrinking import ActiveSet
 
@@ -54,7 +54,7 @@ def _steps(
         partial(Hessian, design) if moments is None else partial(MeanAndDiagonal.of, moments)
     )
     end = minimise(design, ramps, slopes, penalty, kind, goal)
-    return end.shift, end.decrement, dot(end.slopes, end.slopes) / 2, end.steps
+    return end.shift, end.decrement, residual_of(end.slopes, penalty), end.steps
 
 
 class Stages:
@@ -80,7 +80,7 @@ class Stages:
             self.point = engine.run(objective.cold_point, self.problems, *start)
         self._active, self._is_slow = ActiveSet(len(theta)), False
         self._enough = self._last_distance = np.zeros_like(self._width)
-        self._summed: tuple[Floats, Floats] | None = None
+        self.summed: tuple[Floats, Floats] | None = None
         self._measure_slack()
         self._measure_slopes()
 
@@ -99,8 +99,8 @@ class Stages:
 
     def _measure_slopes(self) -> None:
         engine, beta = self.engine, self.point.ramps.beta
-        sums = engine.sums(beta, self._summed)
-        self._summed = beta, sums
+        sums = engine.sums(beta, self.summed)
+        self.summed = beta, sums
         self._slopes, residual = engine.run(objective.slopes_at, self.problems, self.point, sums)
         self.residual = np.asarray(residual)
 
@@ -108,7 +108,7 @@ class Stages:
         """Drop the other problems, which are finished."""
         self.problems, self._active.reach = self.problems.take(chosen), self._active.reach[chosen]
         own = ("point", "objective", "slack", "residual", "_width", "_narrowest", "_slopes")
-        for name in (*own, "_summed", "_enough", "_last_distance"):
+        for name in (*own, "summed", "_enough", "_last_distance"):
             setattr(self, name, jax.tree.map(lambda part: part[chosen], getattr(self, name)))
 
     def _active_part(self) -> tuple[Design, Ramps]:
