@@ -3,6 +3,7 @@
 A formula gives `None` wherever scikit-learn would warn or raise, and its scorer is then called.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -64,12 +65,16 @@ _REGRESSION: dict[str | None, Callable[[Floats, Floats], Any]] = {
     "neg_root_mean_squared_error": lambda y, errors: -np.sqrt((errors**2).mean()),
     "neg_mean_absolute_error": lambda y, errors: -np.abs(errors).mean(),
 }
+_ACCURACY = (None, "accuracy")
 # These take the label 1 for the positive one of two.
 _NEED_LABEL_ONE = (*_RATIOS, "average_precision")
 
 
 def _classification_score(name: str | None, model: Any, X: Scored, y: np.ndarray) -> Any:
     classes = model.classes_
+    if name in _ACCURACY:  # The scorer refuses labels with a fraction.
+        is_whole = y.dtype.kind != "f" or (y == y.round()).all()
+        return np.count_nonzero(model.predict(X) == y) / len(y) if is_whole else None
     if name in _NEED_LABEL_ONE and classes[1:].tolist() != [1]:
         return None
     if name in _RANKING and len(classes) == 2:
@@ -89,7 +94,7 @@ def _classification_score(name: str | None, model: Any, X: Scored, y: np.ndarray
 
 def by_formula(name: str | None, model: Any, X: Scored, y: np.ndarray) -> float | None:
     """Return the unweighted score that `name` stands for, or `None` to leave it to the scorer."""
-    if y.ndim != 1 or not len(y) or y.dtype.kind == "O":
+    if y.ndim != 1 or not len(y) or (y.dtype.kind == "O" and name not in _ACCURACY):
         return None
     score = None
     if isinstance(model, ClassifierMixin):
@@ -97,4 +102,4 @@ def by_formula(name: str | None, model: Any, X: Scored, y: np.ndarray) -> float 
     elif isinstance(model, RegressorMixin) and name in _REGRESSION and y.dtype.kind in "fiu":
         y = y.astype(np.float64)
         score = _REGRESSION[name](y, y - model.predict(X))
-    return float(score) if score is not None and np.isfinite(score) else None
+    return float(score) if score is not None and math.isfinite(score) else None

@@ -128,10 +128,8 @@ class Scoring:
         given = self._given[name]
         if not isinstance(part.X, Scored) or not isinstance(model, ClassifierMixin):
             return None
-        if part.y.ndim != 1 or callable(given):
+        if part.y.ndim != 1 or not isinstance(given, str):
             return None
-        if given in (None, "accuracy"):
-            return name, len(part.y), np.count_nonzero(model.predict(part.X) == part.y)
         if given.startswith(_COUNTING) and len(part.y) <= _FEW_ROWS:
             pairs = zip(part.y.tolist(), model.predict(part.X).tolist(), strict=True)
             return name, len(model.classes_), frozenset(Counter(pairs).items())

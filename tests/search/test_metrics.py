@@ -11,7 +11,7 @@ from jaxsmo.estimators.predictor import Scored
 from jaxsmo.search.metrics import by_formula
 
 COUNTING = [a + b for a in ("f1", "precision", "recall") for b in ("", "_macro", "_weighted")]
-CLASSIFICATION = [*COUNTING, "balanced_accuracy", "roc_auc", "average_precision"]
+CLASSIFICATION = [*COUNTING, "accuracy", "balanced_accuracy", "roc_auc", "average_precision"]
 REGRESSION = [
     None,
     "r2",
