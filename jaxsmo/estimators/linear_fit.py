@@ -99,7 +99,8 @@ def fit_rows(
     )
     with showing_progress(limits, outputs.count, bool(model.verbose)) as settings:
         start = _start(rows, last, (outputs.count, len(penalty)))
-        ends = primal.solve(engine, pose, start, settings, loss=model.loss)
+        may_sweep = plan.repays_sweeps(engine, outputs.count, model.loss, model.C)
+        ends = primal.solve(engine, pose, start, settings, may_sweep=may_sweep)
     if any(end.status == Status.NONFINITE for end in ends):
         raise ValueError("X, y or C is too large to solve with in float64. Scale X and y.")
     # In column order, the weights need no copy to multiply sparse rows.

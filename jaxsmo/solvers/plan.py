@@ -43,6 +43,8 @@ _VARIABLES_PER_COLUMN, _NARROW_COLUMNS = 16, 256
 _LINEAR_WORTH_ACCELERATOR, _VALUES_PER_NONZERO = 3e8, 10
 # Non-zeros times outputs, below which a linear fit is over sooner than a program could be loaded.
 _WORTH_SWEEPS = 1 << 17
+# C times a usual row's square, from which conjugate gradients need less time than the sweeps.
+_HARDEST_FOR_SWEEPS = 100
 # With fewer folds, a scaler's own cost per call is a small share of a search.
 _FEWEST_SCALED_FOLDS = 16
 
@@ -86,11 +88,14 @@ def plan_linear_engine(X: Any, groups: Floats, outputs: int, device: str | None)
     return LinearEngine(Design.of(X, groups))
 
 
-def repays_sweeps(engine: LinearEngine, outputs: int, loss: str) -> bool:
+def repays_sweeps(engine: LinearEngine, outputs: int, loss: str, C: float) -> bool:
     """Whether a linear model should try coordinate descent, which gains nothing on other losses."""
-    is_large = outputs * engine.values > _WORTH_SWEEPS and engine.values < 2**31 - 8
-    can_run = engine.is_host and engine.is_sparse and not is_xla_lost()
-    return loss == "squared_hinge" and can_run and is_large and engine.dtype is np.float32
+    if not (loss == "squared_hinge" and engine.is_host and engine.is_sparse) or is_xla_lost():
+        return False
+    # The sweeps have 32-bit indices and values.
+    fits = engine.values < 2**31 - 8 and engine.dtype is np.float32
+    is_easy = C * engine.squares.mean() < _HARDEST_FOR_SWEEPS
+    return bool(fits and is_easy and outputs * engine.values > _WORTH_SWEEPS)
 
 
 # By which path to solve.

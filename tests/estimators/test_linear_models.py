@@ -243,6 +243,7 @@ def test_coordinate_descent_alone_reaches_liblinears_objective(
 )
 def test_gradient_steps_finish_what_coordinate_descent_cannot(change, scale, monkeypatch):
     X, y = documents(LinearSVC, count=600, classes=8)
+    monkeypatch.setattr(plan, "_HARDEST_FOR_SWEEPS", np.inf)
     sweeps, steps = spy(monkeypatch, coordinates, "descend"), spy(monkeypatch, driver, "solve")
     model = LinearSVC(device="cpu", **change).fit(scale * X, y)
     assert sweeps and steps and model.converged_

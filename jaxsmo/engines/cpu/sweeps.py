@@ -182,8 +182,7 @@ class Sweeps:
 
     def clearance(self, variables: Indices) -> Floats:
         """Return how far each one's score was from moving its β off zero, in any problem."""
-        records: Floats = np.asarray(self._state.records)
-        return records[variables, _CLEARANCE]
+        return np.asarray(self._state.records)[:, _CLEARANCE][variables]
 
     def read(self, weights: Floats, beta: Floats) -> None:
         """Copy the state into (p, d) and (p, m) arrays."""

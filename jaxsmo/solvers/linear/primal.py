@@ -16,7 +16,6 @@ from jaxsmo.solvers.linear import coordinates, driver
 from jaxsmo.solvers.linear.coordinates import Measured
 from jaxsmo.solvers.linear.objective import Point, Problems
 from jaxsmo.solvers.linear.stages import Stages
-from jaxsmo.solvers.plan import repays_sweeps
 from jaxsmo.solvers.settings import Settings
 
 # A float64 sum is trusted to within this many epsilons of the size of its terms.
@@ -141,12 +140,11 @@ def solve(
     theta: Floats,
     settings: Settings,
     *,
-    loss: str,
+    may_sweep: bool,
 ) -> list[Weights]:
     """Solve p problems from their (p, d + g) `theta`. `pose` builds some, to bound the memory."""
-    is_swept = repays_sweeps(engine, len(theta), loss)
     # Where Newton's method is the cheaper from the start, it is so for the sweeps too.
-    is_swept &= driver.steps_before_newton(engine, len(theta)) > _USUAL_STEPS[0]
+    is_swept = may_sweep and driver.steps_before_newton(engine, len(theta)) > _USUAL_STEPS[0]
     by_method = _by_sweeps if is_swept else _by_gradients
     method = "coordinate descent" if is_swept else "gradient steps"
     settings.explain(f"{method}, on the {'CPU' if engine.is_host else 'accelerator'}")
