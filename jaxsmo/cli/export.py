@@ -43,6 +43,10 @@ def _write_libsvm(options: Namespace) -> None:
     scalers = [step for step in front if not isinstance(step, steps.Columns)]
     if roles.expectations(model).categories:
         raise ValueError("This model cannot be a LIBSVM model: LIBSVM takes no text columns.")
+    if steps.imputer(model) is not None:
+        raise ValueError(
+            "This model cannot be a LIBSVM model: LIBSVM fills no gaps. Give --format onnx."
+        )
     ranges = []
     with atomic(options.output) as stream:
         stream.writelines(line.encode() for line in libsvm_model.model_lines(svm))

@@ -30,7 +30,9 @@ _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 
 def require(package: str, files: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise ValueError(f"{files} need {package}. Install it with: pip install 'jaxsmo[tables]'")
+        raise ValueError(
+            f'{files} need {package}. Run pip install ".[tables]" in the jaxsmo source folder.'
+        )
 
 
 @contextmanager

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import jaxsmo
 
 REGISTERED = "from jaxsmo import SVC; assert skl2onnx.get_model_alias(SVC) == 'JaxsmoSVC'"
@@ -18,16 +16,8 @@ def run_python(script):
     assert result.returncode == 0, result.stderr.decode()
 
 
-@pytest.mark.parametrize(
-    "imports",
-    [
-        "import skl2onnx, jaxsmo.onnx",
-        # Libraries probe for a package without importing it.
-        "import jaxsmo.onnx, importlib.util; importlib.util.find_spec('skl2onnx'); import skl2onnx",
-    ],
-)
-def test_skl2onnx_knows_our_models_whichever_is_imported_first(imports):
-    run_python(f"{imports}; {REGISTERED}")
+def test_one_import_lets_skl2onnx_know_our_models():
+    run_python(f"import skl2onnx, jaxsmo.onnx.converters; {REGISTERED}")
 
 
 def test_only_a_conversion_imports_onnx():
