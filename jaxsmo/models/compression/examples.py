@@ -54,7 +54,9 @@ def _stacked(parts: list[Matrix]) -> Matrix:
 def _blends(X: Matrix, count: int, generator: np.random.Generator) -> Matrix:
     """Return about `count` points between nearby rows.
 
-    The rows that a model was trained on keep clear of its boundary, and these points do not.
+    The rows that a model was trained on keep clear of its boundary, and these points do not. Half
+    lie on the line between two rows. The others take each column from one of the two, which keeps
+    their norms like those of real rows in many columns.
     """
     if is_sparse(X) and X.shape[1] > X.nnz > 0:  # SciPy's products allocate by the width.
         used, places = np.unique(X.indices, return_inverse=True)
@@ -63,15 +65,19 @@ def _blends(X: Matrix, count: int, generator: np.random.Generator) -> Matrix:
         entries = found.data, used[found.indices], found.indptr
         return sparse.csr_array(entries, shape=(found.shape[0], X.shape[1]))
     size, squares, parts = min(_PARTNERS, X.shape[0]), row_squares(X), []
-    for _ in range(-(-count // _PARTNERS)):
+    for number in range(-(-count // _PARTNERS)):
         own = generator.integers(X.shape[0], size=_PARTNERS)
         others = generator.choice(X.shape[0], size, replace=False)
         rows, partners = X[own], X[others]
         dots = rows @ partners.T
         distances = squares[others] - 2 * (dots.toarray() if is_sparse(dots) else dots)
         distances[own[:, None] == others] = np.inf
-        shares = sparse.diags_array(generator.random(_PARTNERS))
-        parts.append(rows + shares @ (partners[distances.argmin(1)] - rows))
+        changes, shares = partners[distances.argmin(1)] - rows, generator.random((_PARTNERS, 1))
+        values = changes
+        if is_sparse(X):
+            values, shares = changes.data, shares.repeat(np.diff(changes.indptr))
+        values *= generator.random(values.shape) < shares if number % 2 else shares
+        parts.append(rows + changes)
     blends = _stacked(parts)
     if is_sparse(blends):
         blends.sum_duplicates()  # This also sorts each row, as a prediction expects.
