@@ -154,7 +154,8 @@ def compress(
     for pipeline in pipelines:
         for _, step in pipeline.steps[:-1]:
             X = X if step in (None, "passthrough") else step.transform(X)
-    with standard_settings():
+    # An overflow discards its round, and raises if it leaves none.
+    with standard_settings(), np.errstate(over="ignore", invalid="ignore"):
         count, allowed = n_vectors and int(n_vectors), float(tol or DEFAULT_TOL)
         result = _compress_svm(svm, X, count, allowed, n_steps, int(random_state), verbose)
     for pipeline in reversed(pipelines):
