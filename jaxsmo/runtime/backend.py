@@ -170,6 +170,14 @@ class Backend:
             return 1
         return min(core_count(), _MOST_THREADS)
 
+    @property
+    def search_threads(self) -> int:
+        """How many of a search's batches to solve at once.
+
+        One more than the `workers` keeps them busy while a thread waits for the interpreter lock.
+        """
+        return self.workers + (self.workers > 1)
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Set JAX up for the solver, in this thread only and only for the moment."""
@@ -215,7 +223,7 @@ class Backend:
         spares = _SPARES[
             self.device if isinstance(array, Array) else None, array.shape, array.dtype
         ]
-        if len(spares) < self.workers:
+        if len(spares) < self.search_threads:
             spares.append(array)
 
     def put(self, tree: T) -> T:

@@ -121,7 +121,7 @@ class Trials:
                 if self.verbose and work.sharing not in explained:
                     explained.add(work.sharing)
                     tqdm.write(f"SMO: solving fits {work.sharing.value}", sys.stderr)
-                threads = work.source.backend.workers
+                threads = work.source.backend.search_threads
                 if threads not in pools:
                     pools[threads] = stack.enter_context(Pool(threads))
                 running.append((work, pools[threads].submit(solve, work, threads)))
@@ -180,7 +180,7 @@ class Trials:
                     continue
                 fits.append(fit)
                 problems += len(fit.point.problems)
-                if problems * backend.workers >= room:
+                if problems * backend.search_threads >= room:
                     yield from _batched(table, fits, len(by_kernel), backend)
                     fits, problems = [], 0
             if backend and fits:

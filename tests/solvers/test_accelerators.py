@@ -226,7 +226,7 @@ def test_a_searchs_threads_and_cache_follow_its_device(gpu, nothing_set, monkeyp
     monkeypatch.setattr(Backend, "memory", lambda self: memory(self) if self.is_cpu else 1 << 30)
     batches, solves = spy(monkeypatch, Batch, "solve"), spy(monkeypatch, batch, "solve")
     for device, threads, budget in (
-        (None, HOST.workers, HOST.cache_bytes() // HOST.workers),
+        (None, HOST.search_threads, HOST.cache_bytes() // HOST.search_threads),
         ("gpu", 1, (1 << 30) // 3),
     ):
         jaxsmo.cross_val_score(SVC(), X, y, cv=[(rows[:1600], rows[1600:])], device=device)
