@@ -14,6 +14,7 @@ from jaxsmo._util.arrays import Floats, Indices, is_sparse
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo.engines import blocks, tiny
 from jaxsmo.engines.cpu.sparse import sparse_cost
+from jaxsmo.engines.cpu.store import SIDE
 from jaxsmo.engines.device.linear import DeviceLinearEngine
 from jaxsmo.engines.device.supply import can_supply
 from jaxsmo.engines.linear import LinearEngine
@@ -220,8 +221,9 @@ def _are_tiny(source: Source, sizes: list[int], budget: int) -> bool:
 
 def plan_fit(source: Source, problems: list[DualProblem], settings: Settings) -> list[Stage]:
     """Return the stages that may be needed to solve the problems, in the order of trying them."""
-    largest = blocks.largest_whole_problem(source.exact)
     sizes = [len(problem.sample) for problem in problems]
+    # Asking for the matrix converts the rows, which the linear solver would not need.
+    largest = blocks.largest_whole_problem(source.exact) if min(sizes, default=0) <= SIDE else 0
     small = sum(size <= largest for size in sizes)
     uses_device = uses_device_engine(source, settings)
     fit = _Facts(
