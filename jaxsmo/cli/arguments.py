@@ -193,7 +193,7 @@ def _add_compress(parser: argparse.ArgumentParser) -> None:
     add("output", metavar="OUT", help="the file to write")
     size = parser.add_mutually_exclusive_group().add_argument
     size("-n", "--vectors", type=_at_least(1), metavar="N", help="how many to keep")
-    size("-e", "--tol", type=float, help="or the disagreement with MODEL to allow")
+    size("-e", "--tol", type=float, help="or the disagreement with MODEL to allow (default: 0.01)")
     add("--seed", type=_at_least(0), default=0, help="for the start and the held-out rows")
     add("--force", action="store_true", help="let OUT replace a file that is not a model")
 

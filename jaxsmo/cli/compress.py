@@ -1,6 +1,5 @@
 """`jaxsmo compress`."""
 
-import sys
 import time
 from argparse import Namespace
 
@@ -9,19 +8,20 @@ from jaxsmo.cli import info, inputs, paths, report
 from jaxsmo.estimators.compression import compress
 from jaxsmo.files import data, steps, widths
 from jaxsmo.files.model import save
+from jaxsmo.files.reading import Piece
 
 
 def run(options: Namespace) -> None:
     paths.check_output(options.output, options.model)
-    paths.check_model_output(options.output, options.data, force=options.force)
+    paths.check_own_model_output(options.output, options.data, force=options.force)
     model, svm = inputs.model_to_use(options)
-    X, _ = data.joined(list(data.read_pieces(options.data, inputs.reading(options, svm), model)))
+    pieces = data.read_rows(options.data, inputs.reading(options, svm), model)
+    X = data.joined([Piece(rows.X, None) for rows in pieces]).X
     if steps.split(model)[0]:
         X = widths.matched(model, X)[1]
     elif is_sparse(X):  # A model that is widened to suit these rows would suit no others.
         svm._match_width = widths.any_width
-    start = time.perf_counter()
-    verbose = sys.stderr.isatty() and not options.quiet
+    start, verbose = time.perf_counter(), report.shows_progress(options)
     small = compress(
         model, X, options.vectors, tol=options.tol, random_state=options.seed, verbose=verbose
     )

@@ -1,28 +1,19 @@
 """`jaxsmo export`."""
 
-import re
 from argparse import Namespace
 
 from jaxsmo._util.writing import atomic
 from jaxsmo.cli import paths
 from jaxsmo.files import libsvm_model, roles, steps
-from jaxsmo.files.model import SIGNATURE_BYTES, load
-from jaxsmo.onnx.export import PRODUCER, to_onnx
+from jaxsmo.files.model import load
+from jaxsmo.onnx.export import to_onnx
 
-# An ONNX file starts with its version and the name of the program that wrote it.
-_OUR_ONNX = re.compile(rb"\x08.\x12.%b\x1a" % PRODUCER.encode(), re.DOTALL)
-
-
-def _starts_with(path: str, pattern: re.Pattern[bytes]) -> bool:
-    if not paths.holds(path):
-        return False
-    with open(path, "rb") as stream:
-        return bool(pattern.match(stream.read(SIGNATURE_BYTES)))
+_NEEDS_ONNX = "This model cannot be a LIBSVM model: LIBSVM {}. Give --format onnx."
 
 
 def _check_range_file(path: str, options: Namespace) -> None:
     paths.check_output(path, options.model, options.output)
-    if paths.holds(path) and not options.force and not _starts_with(path, re.compile(b"x\n")):
+    if paths.holds(path) not in (None, "ranges") and not options.force:
         raise ValueError(f"{path} exists and holds no ranges. To replace it, give --force.")
 
 
@@ -39,14 +30,11 @@ def _write_onnx(options: Namespace) -> None:
 
 def _write_libsvm(options: Namespace) -> None:
     model = load(options.model)
-    front, svm = steps.split(model)
-    scalers = [step for step in front if not isinstance(step, steps.Columns)]
+    svm, scalers = steps.split(model)[1], steps.scalers(model)
     if roles.expectations(model).categories:
-        raise ValueError("This model cannot be a LIBSVM model: LIBSVM takes no text columns.")
-    if steps.imputer(model) is not None:
-        raise ValueError(
-            "This model cannot be a LIBSVM model: LIBSVM fills no gaps. Give --format onnx."
-        )
+        raise ValueError(_NEEDS_ONNX.format("takes no text columns"))
+    if steps.imputers(model):
+        raise ValueError(_NEEDS_ONNX.format("fills no gaps"))
     ranges = []
     with atomic(options.output) as stream:
         stream.writelines(line.encode() for line in libsvm_model.model_lines(svm))
@@ -66,9 +54,7 @@ def _write_libsvm(options: Namespace) -> None:
 
 
 def run(options: Namespace) -> None:
-    paths.check_output(options.output, options.model)
-    may_replace = options.force or _starts_with(options.output, _OUR_ONNX)
-    paths.check_model_output(options.output, options.model, force=may_replace)
-    usual = "onnx" if options.output.lower().endswith(".onnx") else "libsvm"
+    paths.check_model_output(options.output, options.model, force=options.force)
+    usual = "onnx" if paths.has_suffix(options.output, ".onnx") else "libsvm"
     write = _write_onnx if (options.format or usual) == "onnx" else _write_libsvm
     write(options)

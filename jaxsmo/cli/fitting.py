@@ -1,6 +1,5 @@
 """What `train` and `search` share: the estimator, its data, and the model that they save."""
 
-import sys
 import warnings
 from argparse import Namespace
 from dataclasses import dataclass
@@ -31,10 +30,6 @@ _PARAMETERS = (
 )
 # The rows that are predicted first, to see whether each class comes up. Mostly they settle it.
 _FIRST_ROWS = 256
-
-
-def shows_progress(options: Namespace) -> bool:
-    return sys.stderr.isatty() and not options.quiet
 
 
 def estimator(options: Namespace, *, but: tuple[str, ...] = ()) -> Any:
@@ -104,11 +99,14 @@ def _unused_classes(svm: Any, X: Any, y: np.ndarray) -> list[Any]:
     return list(unused)
 
 
+def _is_scaled(options: Namespace) -> bool:
+    return bool(options.scale or options.scaler)
+
+
 def warn_of_unused_classes(labels: list[Any], rows: str, options: Namespace) -> None:
     if labels:
-        remedy = (
-            "Try --scale or a larger C" if options.balanced else "If it is rare, try --balanced"
-        )
+        remedy = "Try a larger C" if options.balanced else "If it is rare, try --balanced"
+        remedy += "" if _is_scaled(options) else ". The columns may also need --scale"
         message = f"the model never predicts {words.listed(labels)}, for any {rows}. {remedy}"
         warnings.warn(message, stacklevel=1)
 
@@ -173,7 +171,7 @@ class Job:
             warnings.warn(f"{message}. To find outliers, give --type one-class", stacklevel=1)
             self.svm, self.scaler = libsvm_model.constant(self.svm, label), None
         else:
-            self.svm.set_params(verbose=shows_progress(options)).fit(X, self.y)
+            self.svm.set_params(verbose=report.shows_progress(options)).fit(X, self.y)
             if is_classifier(self.svm) and self.y.ndim == 1:
                 unused = _unused_classes(self.svm, X, self.y)
                 warn_of_unused_classes(unused, "training row", options)
@@ -186,8 +184,8 @@ class Job:
 def prepare(options: Namespace, svm: Any) -> Job:
     """Check the output's path, read DATA, and fit the estimator's weights to its labels."""
     if options.model is not None:
-        paths.check_model_output(options.model, options.data, force=options.force)
-    is_scaled = options.scale or options.scaler is not None
+        paths.check_own_model_output(options.model, options.data, force=options.force)
+    is_scaled = _is_scaled(options)
     if is_scaled and svm.kernel == "precomputed":
         raise ValueError("A precomputed kernel cannot be scaled.")
     if options.missing and svm.kernel == "precomputed":

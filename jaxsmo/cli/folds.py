@@ -12,7 +12,7 @@ from sklearn.metrics import get_scorer
 from sklearn.pipeline import Pipeline
 
 import jaxsmo
-from jaxsmo.cli import fitting
+from jaxsmo.cli import fitting, report
 from jaxsmo.cli.quality import Tally
 from jaxsmo.cli.scoring import Metric
 
@@ -40,7 +40,7 @@ def held_out(
 ) -> dict[str, Any]:
     """Score each row by the fit that held it out. A `metric` adds its mean over the folds."""
     tally, scores = Tally(job.svm, np.unique(job.y) if is_classifier(job.svm) else None), {}
-    common: dict[str, Any] = {"cv": folds, "verbose": int(fitting.shows_progress(options))}
+    common: dict[str, Any] = {"cv": folds, "verbose": int(report.shows_progress(options))}
     if metric is None:
         tally.add(jaxsmo.cross_val_predict(model(job), job.X, job.y, **common), job.y)
     else:

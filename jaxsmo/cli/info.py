@@ -37,7 +37,7 @@ def _compression(svm: Compressed) -> dict[str, Any]:
 
 def describe(model: Any) -> dict[str, Any]:
     """Return what a model is and how its fit ended. What its file does not record is `None`."""
-    front, svm = steps.split(model)
+    svm = steps.split(model)[1]
     names, _, categories, width, *_ = roles.expectations(model)
     kind = next(name for name, kind in TYPES.items() if kind == original_type(svm))
     facts = {"type": kind, **_kernel(svm)}
@@ -46,14 +46,14 @@ def describe(model: Any) -> dict[str, Any]:
         facts |= {name: getattr(svm, name, None) for name in ("C", "nu", "epsilon")}
     scalers = [
         step.method if isinstance(step, steps.Scaler) else type(step).__name__
-        for step in front
-        if not isinstance(step, steps.Columns)
+        for step in steps.scalers(model)
     ]
     details = {
         "training_rows": svm.shape_fit_[0] if is_recorded else None,
         "columns": width,
         "text_columns": [names[place] if names else place + 1 for place in categories] or None,
         "label": getattr(svm, "file_layout_", {}).get("label_name"),
+        "gaps_filled_with": ", ".join(step.strategy for step in steps.imputers(model)) or None,
         "scaling": ", ".join(scalers) or None,
         "classes": getattr(svm, "classes_", None),
         "multi_class": svm._coding if is_classifier(svm) and svm._coding != "binary" else None,

@@ -12,6 +12,7 @@ from jaxsmo.files import cells, words
 _FORMULA = re.compile(r"(?![-+]?[0-9.]+(e[-+]?[0-9]+)?$)(\s*[-+=@＝＋－＠].|[\t\r])", re.DOTALL)
 # Where such a cell would start, if a spreadsheet split a text at another of the usual separators.
 _INNER_FORMULA = re.compile(r'(?<=[;|\t\r\n])(?=[\s"]*[-+=@＝＋－＠])')
+SHEET = "predictions"
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1 << 20, 1 << 14, (1 << 15) - 1
 # A sheet's numbers keep fifteen digits.
 _LARGEST_WHOLE = 10**15
@@ -51,7 +52,7 @@ def write_workbook(blocks: Iterable[Block], stream: BinaryIO) -> None:
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
     book, count = Workbook(write_only=True), 0
-    sheet = book.create_sheet("predictions")
+    sheet = book.create_sheet(SHEET)
 
     def stored(value: Any) -> Any:
         if isinstance(value, cells.Number) and abs(float(value)) < _LARGEST_WHOLE:

@@ -1,9 +1,18 @@
 """Checks that a command's output destroys nothing that the user would miss."""
 
 import os
+import re
 
 from jaxsmo._util.writing import check_writable, is_stream
 from jaxsmo.files.model import SIGNATURE_BYTES, format_of
+from jaxsmo.onnx.export import PRODUCER
+
+# An ONNX file starts with its version and the name of the program that wrote it.
+_OUR_ONNX = re.compile(rb"\x08.\x12.%b\x1a" % PRODUCER.encode(), re.DOTALL)
+
+
+def has_suffix(path: str, *suffixes: str) -> bool:
+    return path.lower().endswith(suffixes)
 
 
 def check_output(path: str, *others: str | None) -> None:
@@ -22,15 +31,28 @@ def check_output(path: str, *others: str | None) -> None:
 
 
 def holds(path: str) -> str | None:
-    """Return "model" or "other" for a file with something in it."""
+    """Return "model", "ranges" or "other" for a file with something in it."""
     if is_stream(path) or not os.path.exists(path) or not os.path.getsize(path):
         return None
     with open(path, "rb") as stream:
-        return "model" if format_of(stream.read(SIGNATURE_BYTES)) else "other"
+        start = stream.read(SIGNATURE_BYTES)
+    if format_of(start) or _OUR_ONNX.match(start):
+        return "model"
+    return "ranges" if start.startswith(b"x\n") else "other"
 
 
 def check_model_output(path: str, source: str, *, force: bool) -> None:
     """Let a new model replace an old one, but not a data file that was named by mistake."""
     check_output(path, source)
-    if holds(path) == "other" and not force:
+    if holds(path) not in (None, "model") and not force:
         raise ValueError(f"{path} exists and is not a model. To replace it, give --force.")
+
+
+def check_own_model_output(path: str, source: str, *, force: bool) -> None:
+    """Like `check_model_output`, for a model in the format of `save`."""
+    if has_suffix(path, ".onnx"):
+        raise ValueError(
+            f"{path} would not be an ONNX file. Name the model otherwise, and then convert it "
+            "with jaxsmo export."
+        )
+    check_model_output(path, source, force=force)

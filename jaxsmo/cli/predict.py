@@ -81,13 +81,24 @@ def _results(model: Any, svm: Any, tally: Tally, options: Namespace) -> Iterator
             yield results, rows.copied
 
 
+def _check_output(path: str, options: Namespace) -> None:
+    paths.check_output(path, options.data, options.model)
+    if (content := paths.holds(path)) == "model":
+        raise ValueError(f"{path} is a model, which predictions would overwrite.")
+    if paths.has_suffix(path, ".parquet", ".onnx"):
+        raise ValueError(f"{path}: predictions are written as CSV or xlsx. Name the file so.")
+    if paths.has_suffix(path, ".xlsx"):
+        stored.require("openpyxl", "Workbooks")
+        if content and (others := sorted({*stored.sheet_names(path)} - {output.SHEET})):
+            raise ValueError(
+                f"{path} has the sheets {words.listed(others)}, which would be lost. Name "
+                "another file."
+            )
+
+
 def run(options: Namespace) -> None:
     if options.output is not None:
-        paths.check_output(options.output, options.data, options.model)
-        if paths.holds(options.output) == "model":
-            raise ValueError(f"{options.output} is a model, which predictions would overwrite.")
-    if is_workbook := (options.output or "").lower().endswith(".xlsx"):
-        stored.require("openpyxl", "Workbooks")
+        _check_output(options.output, options)
     model, svm = inputs.model_to_use(options)
     if options.scores and not hasattr(svm, "decision_function"):
         raise ValueError("A regression's predictions are its scores. Leave out --scores.")
@@ -100,7 +111,7 @@ def run(options: Namespace) -> None:
     pieces = _results(model, svm, tally, options)
     if options.output is not None:
         with atomic(options.output) as stream:
-            if is_workbook:
+            if paths.has_suffix(options.output, ".xlsx"):
                 output.write_workbook(_blocks(svm, pieces), stream)
             else:
                 stream.writelines(text.encode() for text in output.csv_texts(_blocks(svm, pieces)))

@@ -31,6 +31,10 @@ def device_name(platform: str | None) -> str:
     return str(kind if kind == device.platform else f"{device.platform} ({kind})")
 
 
+def shows_progress(options: Namespace) -> bool:
+    return sys.stderr.isatty() and not options.quiet
+
+
 def _for_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

@@ -71,7 +71,7 @@ def _explore(
         if not (new := [point for point in points if point not in scores]):
             break
         grid = [{prefix + name: [v] for name, v in zip(axes, p, strict=True)} for p in new]
-        verbose = int(fitting.shows_progress(options))
+        verbose = int(report.shows_progress(options))
         search = jaxsmo.GridSearchCV(
             model, grid, scoring=scorers, cv=splits, refit=False, verbose=verbose
         )

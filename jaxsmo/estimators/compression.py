@@ -1,6 +1,8 @@
 """`compress`: its arguments, the rows that it holds out, and what it reports."""
 
 import copy
+import math
+import reprlib
 import warnings
 from numbers import Integral, Real
 from typing import Any
@@ -33,7 +35,8 @@ def _check_arguments(n_vectors: Any, tol: Any, n_steps: Any, random_state: Any) 
     if n_vectors is not None and tol is not None:
         raise ValueError("Give n_vectors or tol, and not both.")
     if not (n_vectors is None or _is_count(n_vectors, 1)):
-        raise ValueError(f"n_vectors must be a whole number of at least 1; got {n_vectors!r}.")
+        given = reprlib.repr(n_vectors)  # It may be the labels, out of habit.
+        raise ValueError(f"n_vectors must be a whole number of at least 1; got {given}.")
     if not (tol is None or (isinstance(tol, Real) and 0 < float(tol) < 1)):
         raise ValueError(f"tol must be a share between 0 and 1, such as 0.01; got {tol!r}.")
     for name, value in (("n_steps", n_steps), ("random_state", random_state)):
@@ -86,6 +89,27 @@ def _record_agreement(model: Any, held_out: Reference, tol: float) -> None:
         )
 
 
+def _fewest(attempts: Attempts, tol: float, least: int, most: int, full: int) -> Any:
+    """Return the smallest model that meets `tol`, or `None`. Warn of what the user can change."""
+    model = attempts.fewest(tol, least, most)
+    count, closest = min(attempts.tried.items(), key=lambda item: (item[1].disagreement, item[0]))
+    if model is None:
+        warnings.warn(
+            f"no model of up to {most:,} vectors met tol={tol:g}, so all {full:,} are kept. The "
+            f"closest had {count:,} and a disagreement of {closest.disagreement:.3g}. Ask for a "
+            "count or a larger tol, or give rows that the model was not trained on",
+            stacklevel=4,
+        )
+    elif len(closest.counts) and len(closest.losses) * tol < 1:
+        warnings.warn(
+            f"{len(closest.losses):,} rows chose the count, which are too few to show a "
+            f"disagreement of tol={tol:g}. That takes an X of at least "
+            f"{_HELD_OUT_EVERY * math.ceil(1 / tol):,} rows",
+            stacklevel=4,
+        )
+    return model
+
+
 def _compress_svm(
     original: Any, X: Any, count: int | None, tol: float, steps: int, seed: int, verbose: bool
 ) -> Any:
@@ -106,20 +130,33 @@ def _compress_svm(
                 f"A one-vs-one model needs a vector for each of its {groups:,} classes, so "
                 f"{count:,} are too few."
             )
-        model = attempts().best(count)[0]
+        model = attempts().best(count)
     # A linear model predicts by its w, so fewer vectors would gain it nothing.
     elif count is None and full > groups and not svm._expansion._has_coef:
         most = max(min(full // 2, _LAST_COUNT), groups)
-        if (model := attempts().fewest(tol, groups, most)) is None:
-            message = (
-                f"no model of up to {most:,} vectors met tol={tol:g}, so all {full:,} are kept"
-            )
-            warnings.warn(message, stacklevel=3)
+        model = _fewest(attempts(), tol, groups, most, full)
     model = imitation(svm, exact) if model is None else model
     _record_agreement(model, Reference(svm, X[held_out]), tol if count is None else np.inf)
     if names is not None:
         model.feature_names_in_ = names.copy()
     return model
+
+
+def _steps(model: Any) -> list[Any]:
+    """Return a model's transformers and then its last step, which may be in a nested pipeline."""
+    if not isinstance(model, Pipeline):
+        return [model]
+    *front, last = (step for _, step in model.steps)
+    return [*(step for step in front if step not in (None, "passthrough")), *_steps(last)]
+
+
+def _ending_in(svm: Any, model: Any) -> Any:
+    """Return a copy of a model that has `svm` for its last step."""
+    if not isinstance(model, Pipeline):
+        return svm
+    pipeline, (*front, (name, last)) = copy.copy(model), model.steps
+    pipeline.steps = [*copy.deepcopy(front), (name, _ending_in(svm, last))]
+    return pipeline
 
 
 def compress(
@@ -146,20 +183,12 @@ def compress(
     ((8, 2), True)
     """
     _check_arguments(n_vectors, tol, n_steps, random_state)
-    pipelines, svm = [], model
-    while isinstance(svm, Pipeline):
-        pipelines.append(svm)
-        svm = svm.steps[-1][1]
+    *front, svm = _steps(model)
     _check_model(svm)
-    for pipeline in pipelines:
-        for _, step in pipeline.steps[:-1]:
-            X = X if step in (None, "passthrough") else step.transform(X)
+    for step in front:
+        X = step.transform(X)
     # An overflow discards its round, and raises if it leaves none.
     with standard_settings(), np.errstate(over="ignore", invalid="ignore"):
         count, allowed = n_vectors and int(n_vectors), float(tol or DEFAULT_TOL)
-        result = _compress_svm(svm, X, count, allowed, n_steps, int(random_state), verbose)
-    for pipeline in reversed(pipelines):
-        *front, (name, _) = pipeline.steps
-        pipeline, result = copy.copy(pipeline), [*copy.deepcopy(front), (name, result)]
-        pipeline.steps, result = result, pipeline
-    return result
+        small = _compress_svm(svm, X, count, allowed, n_steps, int(random_state), verbose)
+    return _ending_in(small, model)

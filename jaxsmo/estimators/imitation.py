@@ -90,13 +90,14 @@ class Attempts:
     ) -> None:
         self._svm, self._steps, self._seed, self._verbose = svm, steps, seed, verbose
         self._reference = Reference(svm, judged)
+        self.tried: dict[int, Comparison] = {}  # by the count of vectors
         if X.shape[1] > svm.n_features_in_:  # The vectors stay zero in columns that are new.
             X = X[:, : svm.n_features_in_]
         X = sparse.csr_array(X) if is_sparse(svm.support_vectors_) else _dense(X)
         generator = np.random.default_rng([seed, 0])
         self._examples = Examples.of(svm._expansion, goal_of(svm), X, svm.device, generator)
 
-    def best(self, count: int) -> tuple[Any, Comparison]:
+    def best(self, count: int) -> Any:
         """Return the model of the best round, which agrees no worse than the start does."""
         svm, vectors = self._svm, self._svm.support_vectors_
         learner = Learner(
@@ -119,15 +120,16 @@ class Attempts:
         # Later rounds tend to be better, so an earlier one must win by more than chance.
         allowed = min(comparisons[0].disagreement, *(each.upper_bound for each in comparisons))
         last = max(n for n, each in enumerate(comparisons) if each.disagreement <= allowed)
-        return models[last], comparisons[last]
+        self.tried[count] = comparisons[last]
+        return models[last]
 
     def fewest(self, tol: float, least: int, most: int) -> Any:
         """Return a model of `least` to `most` vectors that meets `tol`, or else `None`."""
         found, failed, count = None, least - 1, min(max(_FIRST_COUNT, 2 * least), most)
         met = most + 1
         while failed < count < met:
-            model, comparison = self.best(count)
-            if comparison.is_within(tol):
+            model = self.best(count)
+            if self.tried[count].is_within(tol):
                 found, met = model, count
             else:
                 failed = count

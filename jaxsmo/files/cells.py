@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from decimal import Decimal
 
@@ -126,6 +126,14 @@ def class_label(cell: str, decimal: str = ".") -> int | float | str:
 def category(cell: str) -> int | float | str:
     """Return what is the same in each format's spelling of a category, such as 3 and 3.0."""
     return class_label(cell.removesuffix(MIDNIGHT))
+
+
+def respelled(texts: list[str], known: Collection[str]) -> list[str]:
+    """Replace each other spelling of a `known` number or date by that one."""
+    if not known or all(text in known for text in texts):
+        return texts
+    by_value = {category(text): text for text in sorted(known)}
+    return [text if text in known else by_value.get(category(text), text) for text in texts]
 
 
 def has_two_readings(cell: str) -> bool:

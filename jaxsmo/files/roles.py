@@ -226,5 +226,5 @@ def expectations(model: Any) -> Expected:
         width=first.n_features_in_,
         classes=[words.tidy(label) for label in getattr(svm, "classes_", ())],
         layout=layout,
-        fills_gaps=steps.imputer(model) is not None,
+        fills_gaps=any(pd.isna(step.missing_values) for step in steps.imputers(model)),
     )

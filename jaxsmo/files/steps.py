@@ -33,10 +33,13 @@ def split(model: Any) -> tuple[list[Any], Any]:
     return [step for step in front if step not in (None, "passthrough")], svm
 
 
-def imputer(model: Any) -> SimpleImputer | None:
-    """Return the step that fills a model's NaN, if it has one."""
-    imputers = (step for step in split(model)[0] if isinstance(step, SimpleImputer))
-    return next((step for step in imputers if pd.isna(step.missing_values)), None)
+def imputers(model: Any) -> list[SimpleImputer]:
+    return [step for step in split(model)[0] if isinstance(step, SimpleImputer)]
+
+
+def scalers(model: Any) -> list[Any]:
+    """Return the steps that a stored model scales its rows with."""
+    return [step for step in split(model)[0] if not isinstance(step, Columns | SimpleImputer)]
 
 
 def resized(X: Matrix, width: int) -> sparse.csr_array:

@@ -166,6 +166,14 @@ def is_workbook(bundle: zipfile.ZipFile) -> bool:
     return "xl/workbook.xml" in bundle.namelist()
 
 
+def sheet_names(path: str) -> list[str]:
+    """Return the names of a file's sheets, which are none if it is no ZIP archive."""
+    if not zipfile.is_zipfile(path):
+        return []
+    with _read_by("openpyxl", "a workbook"), pd.ExcelFile(path, engine="openpyxl") as book:
+        return list(book.book.sheetnames)
+
+
 def _has_values(sheet: Any) -> bool:
     return any(value is not None for row in sheet.values for value in row)
 

@@ -172,9 +172,7 @@ class TableRows:
         """
         self._refuse_nested(place)
         codes, distinct = self._distinct(place)
-        if allowed and not all(cell in allowed for cell in distinct):
-            known = {cells.category(cell): cell for cell in sorted(allowed)}
-            distinct = [c if c in allowed else known.get(cells.category(c), c) for c in distinct]
+        distinct = cells.respelled(distinct, allowed or ())
         texts = [
             None if allowed is not None and cells.is_missing(cell) and cell not in allowed else cell
             for cell in distinct

@@ -5,15 +5,16 @@ whose rounding a large C magnifies. These round as the steps themselves do.
 """
 
 import itertools
+import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn import impute, preprocessing
 
-from jaxsmo.files import words
+from jaxsmo.files import cells, words
 from jaxsmo.files.steps import Columns, Scaler
 from jaxsmo.onnx.graph import Tensor, joined
 
@@ -90,22 +91,27 @@ def width_after(step: Any) -> int:
     return int(step.n_features_in_)
 
 
+def _variants(category: str) -> Iterator[str]:
+    """Yield the usual ways to write a category: its case, its joints, and 3.0 for 3."""
+    value = cells.category(category)
+    if isinstance(value, int):
+        yield from (str(value), f"{value}.0")
+    parts = re.split("[ _-]", category)
+    for text in (category, *(joint.join(parts) for joint in (" ", "_", "-", ""))):
+        for cased in (text, text.lower(), text.upper(), text.title(), text.capitalize()):
+            yield from (unicodedata.normalize(form, cased) for form in ("NFC", "NFD"))
+
+
 def _spellings(categories: Sequence[str]) -> dict[str, int]:
-    """Return the usual ways to write the categories, each with the place that `Columns` finds.
+    """Return texts, each with the place of the category that `jaxsmo predict` reads it as.
 
     ONNX compares texts exactly, so the spellings that count as the same have to be listed.
     """
-    texts = [
-        unicodedata.normalize(form, cased)
-        for name in categories
-        for joint in (name, name.replace(" ", "_"), name.replace("_", " "))
-        for cased in (joint, joint.lower(), joint.upper(), joint.title(), joint.capitalize())
-        for form in ("NFC", "NFD")
-    ]
-    texts = list(dict.fromkeys(texts))
+    texts = list(dict.fromkeys(text for name in categories for text in _variants(name)))
+    places = words.find(cells.respelled(texts, {*categories}), categories)
     return {
         f"{before}{text}{after}": int(place)
-        for text, place in zip(texts, words.find(texts, categories), strict=True)
+        for text, place in zip(texts, places, strict=True)
         for before, after in itertools.product(("", " "), repeat=2)
     }
 

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -56,9 +57,25 @@ def test_a_table_with_gaps_and_text(run):
     assert facts.items() >= {"held_out_rows": 50, "is_an_optimum": False}.items()
     assert not facts.keys() & {"converged", "kkt_gap", "objective"}
     assert run("info small --json").facts["agreement"] == facts["agreement"]
-    assert "is an optimum    no" in run("info small").out
+    assert re.search("^is an optimum +no$", run("info small").out, re.MULTILINE)
     before, after = (run(f"predict table.csv {name}").out.split() for name in ("big", "small"))
     assert np.equal(before, after).mean() > 0.9
+
+
+@pytest.mark.usefixtures("table")
+def test_labels_make_no_difference(run):
+    table = pd.read_csv("table.csv", dtype=str)
+    table.assign(label=table["label"][::2]).to_csv("half.csv", index=False)
+    for name in ("table", "half"):
+        assert run(f"compress {name}.csv big {name}.model -n 5").status == 0
+    assert Path("half.model").read_bytes() == Path("table.model").read_bytes()
+
+
+@pytest.mark.usefixtures("table")
+@pytest.mark.parametrize("line", ["train table.csv", "search table.csv", "compress table.csv big"])
+def test_only_export_writes_a_file_named_as_onnx(run, line):
+    assert "with jaxsmo export" in run(f"{line} small.ONNX").err
+    assert not Path("small.ONNX").exists()
 
 
 @pytest.mark.usefixtures("table")

@@ -61,6 +61,20 @@ def test_a_workbook_holds_texts_as_texts(run):
     assert Path("out.xlsx").read_bytes() == before
 
 
+def test_only_a_workbook_of_predictions_is_replaced(run):
+    assert run("predict t.csv m out.xlsx").status == run("predict t.csv m out.xlsx").status == 0
+    book = openpyxl.load_workbook("out.xlsx")
+    book.create_sheet("notes")
+    book.save("out.xlsx")
+    assert "has the sheets 'notes'" in run("predict t.csv m out.xlsx").err
+    assert openpyxl.load_workbook("out.xlsx").sheetnames == ["predictions", "notes"]
+
+
+def test_text_is_not_written_under_the_name_of_another_format(run):
+    assert "CSV or xlsx" in run("predict t.csv m out.parquet").err
+    assert not Path("out.parquet").exists()
+
+
 @given(
     st.lists(
         st.text('=+@a ,;|"\t\n', max_size=6).map(lambda text: text + "x"), min_size=2, max_size=2

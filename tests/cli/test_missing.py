@@ -1,5 +1,7 @@
 """Tables with gaps, against scikit-learn's own imputer and SVM."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -148,6 +150,17 @@ def test_what_cannot_be_filled_or_dropped(run):
     write("sparse", "0 1:1\n1 2:1\n")
     result = run("train sparse m --missing median")
     assert result.status == 0 and "--missing is ignored" in result.err
+
+
+@pytest.mark.parametrize("mark", [np.nan, -1])
+def test_an_imputer_is_no_scaling_and_has_no_place_in_libsvm(mark, run):
+    steps = SimpleImputer(missing_values=mark, strategy="median"), StandardScaler(), jaxsmo.SVC()
+    jaxsmo.save(make_pipeline(*steps).fit([[0], [1], [mark], [3]], [0, 0, 1, 1]), "m")
+    facts = run("info m --json").facts
+    assert (facts["gaps_filled_with"], facts["scaling"]) == ("median", "StandardScaler")
+    result = run("export m out --format libsvm --range-file ranges")
+    assert result.status == 1 and "LIBSVM fills no gaps" in result.err
+    assert not Path("out").exists() and not Path("ranges").exists()
 
 
 @pytest.mark.parametrize(

@@ -126,9 +126,17 @@ def test_a_tolerance_finds_the_count():
 
 def test_a_tolerance_that_cannot_be_met_keeps_every_vector():
     model = SVR().fit(X[:20], TARGET[:20])
-    with pytest.warns(UserWarning, match="met tol=1e-12, so all"):
+    with pytest.warns(UserWarning, match=r"met tol=1e-12, so all \d+ are kept. The closest had"):
         small = jaxsmo.compress(model, X, tol=1e-12, n_steps=4)
     np.testing.assert_allclose(small.predict(FRESH), model.predict(FRESH), atol=1e-12)
+
+
+def test_too_few_rows_to_show_the_tolerance_are_reported(recwarn):
+    model = SVC().fit(X, X[:, 0] > 0)
+    jaxsmo.compress(model, X[:80], tol=0.1, n_steps=0)
+    assert not [each for each in recwarn if "too few" in str(each.message)]
+    with pytest.warns(UserWarning, match="9 rows chose the count.* at least 80 rows"):
+        jaxsmo.compress(model, X[:79], tol=0.1, n_steps=0)
 
 
 def test_a_rare_class_counts_in_the_tolerance_and_its_loss_is_reported():

@@ -52,6 +52,31 @@ def test_only_our_own_export_is_replaced_without_force(capsys):
     assert Path("rows.csv").read_bytes() == first
 
 
+def test_predictions_do_not_replace_an_export(capsys):
+    assert run("export model out --format onnx") == 0
+    before = Path("out").read_bytes()
+    assert run("predict rows.csv model out") == 1
+    assert "is a model" in capsys.readouterr().err
+    assert Path("out").read_bytes() == before
+
+
+def test_other_spellings_are_served_as_their_category():
+    towns, codes = ["north east", "south-west", "1-2"], ["3", "4.0", "007"]
+    table = pd.DataFrame({"town": np.take(towns, y % 3), "code": np.resize(codes, len(y))})
+    table.assign(label=X[:, 0]).to_csv("train.csv", index=False)
+    assert run("train -q train.csv model -s 3 --categorical code --categorical town") == 0
+    assert run("export model out.onnx") == 0
+    spelt = {"town": ["NORTH-EAST", "southwest", "South West"], "code": ["3.0", "4", "007"]}
+    meant = {"town": [towns[0], towns[1], towns[1]], "code": codes}
+    unknown = {"town": ["12"], "code": ["7"]}
+    for given, like in ((spelt, meant), (unknown, {"town": [""], "code": [""]})):
+        pd.DataFrame(given).to_csv("new.csv", index=False)
+        assert run("predict -q new.csv model expected") == 0
+        for columns in (given, like):
+            found, *_ = served(onnx.load("out.onnx"), pd.DataFrame(columns)).values()
+            np.testing.assert_allclose(found, np.loadtxt("expected"), atol=1e-9)
+
+
 def test_a_range_file_is_refused(capsys):
     assert run("export model out.onnx --range-file ranges") == 1
     assert "Leave out --range-file" in capsys.readouterr().err
