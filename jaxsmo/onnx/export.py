@@ -85,10 +85,10 @@ def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto
     """
     try:
         converters = imported("onnx.converters")
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise ImportError(
-            f"Exporting to ONNX needs {error.name}. Install the onnx extra, with "
-            'pip install ".[onnx]" in the jaxsmo source folder.'
+            "Exporting to ONNX needs skl2onnx, onnx and a scikit-learn that suits them. Run pip "
+            f'install ".[onnx]" in the jaxsmo source folder. ({error})'
         ) from error
     chain = list(_flattened(model))
     first, last = chain[0], chain[-1]

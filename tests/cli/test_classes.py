@@ -28,7 +28,7 @@ def rare(run):
 
 def assert_describes(facts, y, predicted, labels, prefix=""):
     precision, recall, _, rows = metrics.precision_recall_fscore_support(
-        y, predicted, labels=labels, zero_division=np.nan
+        y, predicted, labels=labels, average=None, zero_division=np.nan
     )
     found = pd.DataFrame(facts[f"{prefix}per_class"])
     assert (found.label.tolist(), found.rows.tolist()) == (labels, rows.tolist())

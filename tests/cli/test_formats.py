@@ -160,4 +160,4 @@ def test_damage_size_and_a_missing_package_each_get_one_line(kind, run, monkeypa
     monkeypatch.setattr(archive, "host_memory", lambda: 1000)
     assert "oversized" in run(f"train {path}").err
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install 'jaxsmo[tables]'" in run(f"train {path}").err
+    assert 'pip install ".[tables]"' in run(f"train {path}").err

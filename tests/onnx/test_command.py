@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -83,8 +84,9 @@ def test_a_range_file_is_refused(capsys):
     assert not Path("out.onnx").exists()
 
 
-def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "skl2onnx", None)
+@pytest.mark.parametrize("stand_in", [None, ModuleType("another_version")])
+def test_a_missing_or_unsuitable_extra_is_named(stand_in, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "skl2onnx._parse", stand_in)
     monkeypatch.delitem(sys.modules, "jaxsmo.onnx.converters", raising=False)
     assert run("export model out.onnx") == 1
     assert re.fullmatch(r"jaxsmo: error: .*needs skl2onnx.*\[onnx\].*\n", capsys.readouterr().err)
