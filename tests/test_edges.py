@@ -117,3 +117,13 @@ def test_a_constant_kernel_predicts_the_majority_by_blocks_and_in_a_search(kerne
     assert SVC(kernel=kernel).fit(rows, labels).predict(rows).all()
     folds = list(itertools.repeat((np.arange(9), np.arange(9, 12)), 70))
     assert_array_equal(jaxsmo.cross_val_score(SVC(kernel=kernel), X, y, cv=folds), 2 / 3)
+
+
+def test_a_full_column_among_billions_takes_no_memory_for_the_others():
+    columns = np.column_stack([np.zeros(40, int), 2**40 - 1 - np.arange(40) % 2])
+    values = np.random.default_rng(0).normal(size=(40, 2)) + np.array([0, 9])
+    X, y = (
+        sparse.csr_array((values.ravel(), columns.ravel(), np.arange(0, 81, 2))),
+        np.arange(40) % 2,
+    )
+    assert jaxsmo.SVC(gamma=0.1).fit(X, y).score(X, y) == 1

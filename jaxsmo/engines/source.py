@@ -248,7 +248,9 @@ class Source:
         """Return what to add to a fitted intercept to undo the centring of the linear kernel."""
         if not self.is_linear or self.centre is None:
             return 0.0
-        return -float((weights @ self.shifted_rows(rows)) @ self.centre)
+        # In pieces, so that the copies of the rows stay in the processor's cache.
+        pieces = (weights[some] @ self.shifted_rows(rows[some]) for some in slices(len(rows), 512))
+        return -float(sum(piece @ self.centre for piece in pieces))
 
 
 def _read_precomputed(left: Floats, right: Any, rows: Indices, columns: Indices) -> Floats:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxsmo._util.arrays import AnyArray, Floats, Matrix, is_sparse, namespace
+from jaxsmo.gram.sparse import renumbered
 from jaxsmo.kernels import Kernel, Linear
 
 # The centre need only be roughly central, so it is estimated from about this many rows.
@@ -45,7 +46,8 @@ def find_centre(X: Matrix) -> Floats | None:
         return middle if middle.any() else None
     used, counts = np.unique(rows.indices, return_counts=True)
     full = used[counts == rows.shape[0]]
-    values = rows[:, full].toarray()
+    # Indexing the columns would take memory for each of them, used or not.
+    values = renumbered(rows, full)[:, :-1].toarray()
     middle = median(values)
     is_far = np.abs(middle) > _OFF_CENTRE * median(np.abs(values - middle))
     if not is_far.any():
