@@ -101,7 +101,9 @@ def _aim(problem: DualProblem, goal: Goal, low: list[Array]) -> Array:
     if goal.tol is None:
         return aim
     offsets = (jnp.where(error < np.inf, error, error.dtype.type(0)) for error in low)
-    unit = sum((problem.margin[k] * offset for k, offset in enumerate(offsets)), problem.unit)
+    unit = sum(
+        (problem.margin_weights[k] * offset for k, offset in enumerate(offsets)), problem.unit
+    )
     return jnp.maximum((goal.tol * unit).astype(dtype), aim)
 
 

@@ -37,7 +37,7 @@ def failure(source: Source, problem: DualProblem, solution: Solution, tol: float
     widest = _RESOLVED_MARGIN if solution.status == Status.ROUNDING else UNUSABLE_GAP
     if not (is_broken or (is_stuck and not solution.gap < max(widest, tol))):
         return None
-    if problem.margin.any():
+    if problem.margin_weights.any():
         return (
             "nu is too small for classes that overlap this much: the margin collapses. "
             "Raise nu, use a more flexible kernel, or use SVC with a finite C."

@@ -52,7 +52,7 @@ def _warm(problem: DualProblem, sums: Array, coefficients: Array) -> DualProblem
     beta = jnp.tile(coefficients, problem.target.size // coefficients.size)
     # The coefficients of nu-SVC were divided by its margin, which the sums give back.
     size = jnp.abs(beta).sum()
-    beta *= jnp.where(problem.margin.any() & (size > 0), jnp.abs(sums).sum() / size, 1)
+    beta *= jnp.where(problem.margin_weights.any() & (size > 0), jnp.abs(sums).sum() / size, 1)
     beta = jnp.where(jnp.isfinite(beta), beta, 0)
     return problem._replace(start=started_near(*lax.stop_gradient((problem, beta, sums))).start)
 

@@ -19,7 +19,7 @@ def _problem(target: AnyArray, bound: AnyArray, sample: AnyArray) -> DualProblem
         groups=xp.ones((1, target.size), bool),
         sample=sample,
         unit=xp.ones((), target.dtype),
-        margin=xp.zeros(1, target.dtype),
+        margin_weights=xp.zeros(1, target.dtype),
     )
 
 
@@ -29,7 +29,7 @@ def _in_two_groups(problem: DualProblem, is_first: AnyArray, total: AnyArray) ->
     return problem._replace(
         start=fill(problem.upper, total) - fill(-problem.lower, total),
         groups=xp.stack([is_first, ~is_first]),
-        margin=xp.zeros(2, problem.target.dtype),
+        margin_weights=xp.zeros(2, problem.target.dtype),
     )
 
 
@@ -43,7 +43,7 @@ def nu_svc(y: AnyArray, weight: AnyArray, nu: AnyArray) -> DualProblem:
     xp = namespace(y)
     box = _problem(xp.zeros_like(y), y * weight, xp.arange(y.size))
     problem = _in_two_groups(box, y > 0, nu * weight.sum() / 2)
-    return problem._replace(unit=0 * box.unit, margin=xp.asarray([-0.5, 0.5], y.dtype))
+    return problem._replace(unit=0 * box.unit, margin_weights=xp.asarray([-0.5, 0.5], y.dtype))
 
 
 def largest_nu(y: AnyArray, weight: AnyArray) -> AnyArray:

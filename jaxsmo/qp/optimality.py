@@ -110,7 +110,7 @@ def offsets(problem: DualProblem, beta: AnyArray, errors: AnyArray) -> AnyArray:
 def gap_unit(problem: DualProblem, offsets: AnyArray) -> AnyArray:
     """Return what a gap is divided by to be in the units of the decision function."""
     # Term by term: in a device loop a reduction would be an operation of its own.
-    terms = (problem.margin[..., k] * offsets[..., k] for k in range(offsets.shape[-1]))
+    terms = (problem.margin_weights[..., k] * offsets[..., k] for k in range(offsets.shape[-1]))
     return sum(terms, problem.unit)
 
 

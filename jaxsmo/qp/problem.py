@@ -16,7 +16,7 @@ class DualProblem(NamedTuple):
     Variables are signed (β = yα), so K is the plain kernel matrix and every problem over the same
     rows shares it. A variable whose box is [0, 0] is left out. The decision function is
     (Σ βᵢ k(xᵢ, x) + the mean of the groups' offsets) / scale, where the scale is 1 unless
-    `margin` gives one. A batch carries one more leading axis on every field.
+    `margin_weights` give one. A batch carries one more leading axis on every field.
 
     There are m variables in g groups, and g is 1 or 2. `sample` lists its rows once, or twice in
     the same order.
@@ -28,8 +28,8 @@ class DualProblem(NamedTuple):
     start: AnyArray  # (m,) feasible; defines the sums
     groups: AnyArray  # (g, m) boolean membership
     sample: AnyArray  # (m,) data row; regression lists each twice
-    unit: AnyArray  # () the gap is reported in units of `unit + margin · offsets`
-    margin: AnyArray  # (g,) zero, except for nu-SVC, whose margin ρ is `margin · offsets`
+    unit: AnyArray  # () the gap is reported in units of `unit + margin_weights · offsets`
+    margin_weights: AnyArray  # (g,) zero, except for nu-SVC, whose margin ρ is these · offsets
 
     @property
     def row_count(self) -> int:
@@ -47,11 +47,11 @@ class DualProblem(NamedTuple):
         """Return views of some runs of the variables, as problems of their own."""
         vectors = [map(field.__getitem__, spans) for field in self[:6]]
         vectors[4] = map(self.groups.__getitem__, zip(repeat(...), spans))
-        return list(map(DualProblem, *vectors, repeat(self.unit), repeat(self.margin)))
+        return list(map(DualProblem, *vectors, repeat(self.unit), repeat(self.margin_weights)))
 
     def through(self, cut: Any) -> "DualProblem":
         """Apply `cut` to each field whose last axis is the variables."""
-        return DualProblem._make([*map(cut, self[:6]), self.unit, self.margin])
+        return DualProblem._make([*map(cut, self[:6]), self.unit, self.margin_weights])
 
     def scaled(self, factor: AnyArray) -> "DualProblem":
         """Multiply C by `factor`."""
@@ -72,14 +72,14 @@ def stack(problems: list[DualProblem], count: int, size: int, dtype: type) -> Du
         groups=np.zeros((count, groups, size), bool),
         sample=np.zeros((count, size), np.int32),
         unit=np.ones(count, dtype),
-        margin=np.zeros((count, groups), dtype),
+        margin_weights=np.zeros((count, groups), dtype),
     )
     fields, own = list(zip(*problems, strict=True)), slice(len(problems))
     is_used = np.arange(size) < np.array([*map(len, fields[0])])[:, None]
     for whole, parts in zip(batch[:6], fields[:6], strict=True):
         # The axis of the groups goes first, so that each group is filled as a vector is.
         whole[own].swapaxes(0, -2)[..., is_used] = np.concatenate(parts, axis=-1)
-    batch.unit[own], batch.margin[own] = fields[6:]
+    batch.unit[own], batch.margin_weights[own] = fields[6:]
     return batch
 
 

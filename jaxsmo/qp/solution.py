@@ -83,7 +83,7 @@ def conclude(
     return Solution(
         beta=beta,
         offsets=offsets,
-        scale=xp.where((problem.margin != 0).any(-1), unit, 1),
+        scale=xp.where((problem.margin_weights != 0).any(-1), unit, 1),
         gap=xp.where(has_unit, xp.maximum(ends.gap, 0) / unit, xp.inf),
         objective=objective,
         steps=xp.asarray(steps),

@@ -162,7 +162,7 @@ class Decomposition:
         errors = active.errors[places] - offsets
         is_all = len(places) == len(active.members)
         # With nu-SVC the aim moves with the margin, so even the last block goes by stages.
-        is_last = is_all and not self.problem.margin.any()
+        is_last = is_all and not self.problem.margin_weights.any()
         size = fitting(len(places), working_set.BLOCK_SIZES)
         block_gap = enough * AIM if is_last else _BLOCK_PROGRESS * self.gap
         stop_gap = max(self._aim * AIM, block_gap)
@@ -235,7 +235,7 @@ class Decomposition:
         self.gap = float(ends.gap)
         offsets = ends.middle
         # The offsets that `conclude` uses cost more, and can give nu-SVC a smaller unit.
-        if self._checks and self.problem.margin.any():
+        if self._checks and self.problem.margin_weights.any():
             offsets = optimality.offsets(active.problem, active.beta, active.errors)
         self._unit = max(float(optimality.gap_unit(self.problem, offsets)), 0.0)
         if self.is_exact:

@@ -74,18 +74,18 @@ class ActiveSet:
         means, has_free = optimality.group_means(self.problem, is_free, self.errors)
         offsets: AnyArray = np.where(has_free, means, ends.middle)
         errors = self.errors - offsets[:, None]
-        scores: Floats = np.maximum(errors + self.masks.up, -errors - self.masks.low).max(0)
-        return scores
+        violations: Floats = np.maximum(errors + self.masks.up, -errors - self.masks.low).max(0)
+        return violations
 
     def shrink(self, ends: Extremes) -> None:
         """Keep only the free and violating variables and those nearest to it, if many would go."""
-        count, scores = len(self.members), self.violations(ends)
-        candidates = int(np.count_nonzero(scores >= 0))
+        count, violations = len(self.members), self.violations(ends)
+        candidates = int(np.count_nonzero(violations >= 0))
         kept = candidates + max(int(_WATCHED_PER_CANDIDATE * candidates), _WATCHED)
         if kept > (1 - _WORTH_SHRINKING) * count:
             return
         keep = optimality.is_free(self.problem, self.beta)
-        keep[np.argpartition(scores, count - kept)[count - kept :]] = True
+        keep[np.argpartition(violations, count - kept)[count - kept :]] = True
         # Every group keeps its extremes, so that the gap stays what it is.
         keep[(self.errors + self.masks.up).argmax(1)] = True
         keep[(self.errors + self.masks.low).argmin(1)] = True

@@ -89,10 +89,10 @@ class _Attempts:
         if self.solution is None and count in _SAMPLED_SIZES and not self.problem.start.any():
             self.subset = np.arange(_SAMPLE) * count // _SAMPLE
         elif self.errors is not None:
-            scores = np.where(self.problem.start != 0, np.inf, self.violations())
-            size = rounded_up(np.count_nonzero(scores > 0) + _SPARE_VARIABLES, WINDOW)
+            violations = np.where(self.problem.start != 0, np.inf, self.violations())
+            size = rounded_up(np.count_nonzero(violations > 0) + _SPARE_VARIABLES, WINDOW)
             if size < count and size <= largest:
-                self.subset = np.sort(np.argpartition(scores, -size)[-size:])
+                self.subset = np.sort(np.argpartition(violations, -size)[-size:])
         return self.problem if self.subset is None else self.problem.take(self.subset)
 
     def accept(self, end: Solution) -> bool:

@@ -28,20 +28,22 @@ def row_hash(samples: Indices) -> Indices:
     return np.asarray(mixed >> np.uint64(33), np.int32)
 
 
-def _worst(scores: Floats, count: int, above: float) -> Indices:
-    """Return the places of up to `count` highest scores that exceed `above`."""
-    places = np.flatnonzero(scores > above)
+def _worst(violations: Floats, count: int, above: float) -> Indices:
+    """Return the places of up to `count` highest violations that exceed `above`."""
+    places = np.flatnonzero(violations > above)
     if len(places) <= count:
         return places
-    return places[np.argpartition(scores[places], len(places) - count - 1)[len(places) - count :]]
+    return places[
+        np.argpartition(violations[places], len(places) - count - 1)[len(places) - count :]
+    ]
 
 
-def _varied(scores: Floats, count: int, above: float) -> Indices:
-    """Like `_worst`, but most are spread evenly over all the scores that exceed `above`."""
-    places = np.flatnonzero(scores > above)
+def _varied(violations: Floats, count: int, above: float) -> Indices:
+    """Like `_worst`, but most are spread evenly over all the violations that exceed `above`."""
+    places = np.flatnonzero(violations > above)
     if len(places) <= count:
         return places
-    worst = _worst(scores, int(count * _WORST_SHARE), above)
+    worst = _worst(violations, int(count * _WORST_SHARE), above)
     rest = count - len(worst)
     return np.union1d(worst, places[np.arange(rest) * len(places) // rest])
 
@@ -73,13 +75,13 @@ def choose(
     chosen, room = np.zeros(count, bool), size - len(free)
     chosen[free] = True
     sides = [*zip(rising, ends.low, strict=True), *zip(falling, -ends.high, strict=True)]
-    for scores, _ in sides:
-        scores[free] = -np.inf
+    for violations, _ in sides:
+        violations[free] = -np.inf
     # The side with the fewest violators goes first, and leaves its spare places to the others.
     sides.sort(key=lambda side: np.count_nonzero(side[0] > side[1]))
     pick = _varied if last_steps < _WORST_SHARE * size and not keeps_small else _worst
-    for number, (scores, opposite) in enumerate(sides):
-        picked = pick(scores, room // (len(sides) - number), opposite)
+    for number, (violations, opposite) in enumerate(sides):
+        picked = pick(violations, room // (len(sides) - number), opposite)
         chosen[picked] = True
         room -= len(picked)
     return np.flatnonzero(chosen)

@@ -171,7 +171,9 @@ def solve(
     groups = np.zeros((batch.groups.shape[1], SIDE), bool)
     groups[:, used] = np.hstack(batch.groups)
     spans = rounded_up(np.array(lengths), WINDOW)
-    scalars = padded(np.column_stack([goals, spans, batch.unit, batch.margin]), _MOST_BLOCKS)
+    scalars = padded(
+        np.column_stack([goals, spans, batch.unit, batch.margin_weights]), _MOST_BLOCKS
+    )
     counts = np.array([count, size, max_steps, errors is None, square.is_complete], np.int32)
     program = _solve_in_turn if square.reader is None else _solve_reading
     store, beta, effect, steps = backend.run(

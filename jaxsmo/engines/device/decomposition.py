@@ -60,7 +60,7 @@ def _working_set(
         places = working_set.choose(standing, state.summary, *recent, size)
     # Solving a part further would be undone by the next. With nu-SVC the aim moves with the
     # margin, so even the whole problem goes by stages.
-    is_whole = ((size >= count) | (places[-1] == count)) & ~problem.margin.any()
+    is_whole = ((size >= count) | (places[-1] == count)) & ~problem.margin_weights.any()
     stage = jnp.where(is_whole, 0, layout.pace.progress * state.summary.ends.gap)
     floor = jnp.maximum(AIM * state.slack * enough_gap(batch, state), stage)
     most = _WHOLE_STEPS * size if size >= count else layout.pace.steps

@@ -116,7 +116,7 @@ def launch(
     )
     diagonal, first = K.diagonal(axis1=1, axis2=2), problem.groups[:, 0].astype(jnp.int32)
     vectors = diagonal, problem.lower, problem.upper, first, problem.start, errors
-    scaled = [] if goal.tol is None else [goal.tol, problem.unit, problem.margin]
+    scaled = [] if goal.tol is None else [goal.tol, problem.unit, problem.margin_weights]
     numbers = jnp.column_stack([goal.floor, *scaled]).astype(errors.dtype)
     # Traced outside its operands' mesh, the kernel would reshard constants, which Mosaic cannot do.
     operands, mesh = (K, *vectors, numbers, goal.max_steps), jax.sharding.get_abstract_mesh()

@@ -66,7 +66,7 @@ class State(NamedTuple):
 
 def begin(layout: Layout, batch: Batch) -> State:
     """Return the state before the first `verify`, which computes the scores of the start."""
-    beta, groups = batch.problem.start, batch.problem.margin
+    beta, groups = batch.problem.start, batch.problem.margin_weights
     scores, zero = jnp.zeros(batch.rows.shape, beta.dtype), jnp.zeros(len(beta), beta.dtype)
     count = jnp.zeros(len(beta), jnp.int32)
     return State(

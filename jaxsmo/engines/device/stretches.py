@@ -125,7 +125,7 @@ class Run:
         for place, problem, used in zip(self._places, self._problems, self._lengths, strict=True):
             for whole, field in zip(fields, problem, strict=False):
                 whole[place, ..., :used] = field.reshape(*field.shape[:-1], -1, used)
-            unit[place], margin[place] = problem.unit, problem.margin
+            unit[place], margin[place] = problem.unit, problem.margin_weights
         return DualProblem._make([*(f.reshape(*f.shape[:-2], -1) for f in fields), unit, margin])
 
     def _own(self, beta: Floats) -> list[Floats]:

@@ -100,17 +100,17 @@ def choose(
     # A free variable stands only in the list of the direction in which it wants to go.
     rising = jnp.where(is_free & (errors < 0), -jnp.inf, errors + rise)
     falling = jnp.where(is_free & (errors >= 0), -jnp.inf, -errors - fall)
-    scores = jnp.concatenate([rising, falling])
+    violations = jnp.concatenate([rising, falling])
     worst, opposite = (
         jnp.concatenate(ends).astype(errors.dtype)[:, None] for ends in ([high, -low], [low, -high])
     )
-    # In units of the gap, the scores fit float32, whose largest are the fastest to find.
+    # In units of the gap, the violations fit float32, whose largest are the fastest to find.
     gap = jnp.maximum(summary.ends.gap.astype(errors.dtype), np.finfo(errors.dtype).tiny)
-    keys = jnp.maximum(scores / gap, -1e30).astype(jnp.float32)
+    keys = jnp.maximum(violations / gap, -1e30).astype(jnp.float32)
     is_varied = (moved < _FEW_MOVED * size) & (summary.free_count < _FEW_FREE * size)
-    keys = jnp.where(is_varied & (scores > 0), _hashed(errors.size, seed), keys)
-    keys = jnp.where(scores >= worst, 2 + _hashed(errors.size, seed), keys)
-    keys = jnp.where(scores > -jnp.inf, jnp.where(is_kept, jnp.inf, keys), -jnp.inf)
+    keys = jnp.where(is_varied & (violations > 0), _hashed(errors.size, seed), keys)
+    keys = jnp.where(violations >= worst, 2 + _hashed(errors.size, seed), keys)
+    keys = jnp.where(violations > -jnp.inf, jnp.where(is_kept, jnp.inf, keys), -jnp.inf)
     best, places = lax.top_k(keys, size)
     # The lists take turns, and one that runs out of violators leaves its places to the others.
     rank = jnp.arange(1, size + 1) - (best == jnp.inf).sum(1, keepdims=True)

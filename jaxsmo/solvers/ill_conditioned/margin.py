@@ -38,7 +38,7 @@ class MarginWatch:
     def __init__(self, problem: DualProblem, scale: Floats, diagonal: Callable[[], Floats]) -> None:
         self._problem, self._scale, self._diagonal = problem, scale, diagonal
         pairs, self._allowance = float(len(scale)) ** 2, np.inf
-        if problem.margin.any():
+        if problem.margin_weights.any():
             self._allowance = _NU_WORK + _NU_PAIR_WORK * pairs
         elif np.isinf(problem.upper).any():
             self._allowance = _HARD_WORK + _HARD_PAIR_WORK * pairs
@@ -53,7 +53,7 @@ class MarginWatch:
         unit = float(optimality.gap_unit(problem, ends.middle))
         if ends.gap < UNUSABLE_GAP * unit:
             return np.inf
-        if not problem.margin.any():
+        if not problem.margin_weights.any():
             return float(np.abs(problem.target).max())
         # The offsets are as uncertain as the gap, but |w|² / Σ alpha falls steadily to the mean
         # margin of the optimum's support vectors.
