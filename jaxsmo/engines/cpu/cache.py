@@ -111,12 +111,11 @@ class CachedGram(SquareGram):
 
     def square(self, samples: Indices, is_complete: bool) -> Square:
         rows = samples.ravel()
-        needed = np.unique(rows)
-        missing = np.count_nonzero(self._slot[needed] < 0)
+        missing = np.unique(rows[self._slot[rows] < 0])
         # Fetching whole columns now lets the block read them, and the update needs most of them.
         saving = rows.size * samples.shape[1] * (self.cost - CPU_COSTS.gather)
-        if missing * len(self.rows) * self.cost * _WASTED_SHARE < saving:
-            self.fetch(needed)
+        if len(missing) * len(self.rows) * self.cost * _WASTED_SHARE < saving:
+            self.fetch(missing)
         starts, places = self._slot[rows] * (self._pages * _PAGE), self._place[rows]
         if not is_complete and starts.min() >= 0:
             return self._gathering(starts, places)

@@ -84,7 +84,7 @@ def stored_if_cheaper(
     # rows are the exception, because the inner loop computes just the values that it needs.
     is_in_order = not gram.is_narrow and all(len(p.sample) >= len(rows) for p in problems)
     if values * (gram.cost - (0 if is_in_order else CPU_COSTS.gather)) - storing > CPU_COSTS.call:
-        cache = CachedGram(gram, _by_first_use(rows, problems), budget)
+        cache = CachedGram(source.keeping_float64(), _by_first_use(rows, problems), budget)
         if cache.capacity == len(rows):
             cache.fill()
             source.stored = cache if source.keeps_stored and len(rows) == source.count else None
