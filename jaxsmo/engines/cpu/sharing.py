@@ -11,12 +11,15 @@ import numpy as np
 from jaxsmo._util.arrays import Indices
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.engines.source import Source
-from jaxsmo.engines.tuning import CPU_COSTS, HOST_DRIVERS
+from jaxsmo.engines.tuning import CPU, CPU_COSTS, HOST_DRIVERS
 from jaxsmo.gram.base import Gram, union
 from jaxsmo.qp.problem import DualProblem
 
 # A large problem computes about this many columns, against which storing them all is weighed.
 _USUAL_COLUMNS = 1500
+# A regression is taken to have at most so many support vectors, and to read each one's column
+# so many times.
+_REGRESSION_VECTORS, _REGRESSION_READS = 8000, 2
 # The most variables of the problems that advance together. Each takes about a hundred bytes.
 _OPEN_VARIABLES = 1 << 21
 
@@ -28,6 +31,26 @@ class SharedValues(NamedTuple):
     threads: int  # how many groups run at once
     gram_for: Callable[[list[int]], Gram]  # gives a group its values in the working dtype
     fills_on_demand: bool = False  # whether each row that enters a block costs a cached column
+
+
+def _regression_values(problem: DualProblem) -> int:
+    """Estimate the kernel values that a regression reads. Any other problem counts as none."""
+    count, target = problem.row_count, problem.target
+    if count == len(target):
+        return 0
+    # On real data, most rows that a constant leaves outside the tube end as support vectors.
+    errors = target - np.median(target)
+    outside = np.count_nonzero(problem.upper[errors > 0]) + np.count_nonzero(
+        problem.lower[errors < 0]
+    )
+    return _REGRESSION_READS * count * min(int(outside), _REGRESSION_VECTORS)
+
+
+def _regression_repays_storing(source: Source, fast: Gram, problems: list[DualProblem]) -> bool:
+    values = sum(map(_regression_values, problems))
+    storing = source.count**2 * (fast.cost / 2 + HOST_DRIVERS.store_cost)
+    repays = values * (fast.cost - CPU.read_cost) > storing
+    return repays and source.can_cache and not source.is_linear
 
 
 def share_values(
@@ -45,13 +68,16 @@ def share_values(
     def cache_for(group: list[int], budget: int) -> CachedGram:
         return CachedGram(fast, union([problems[number].sample for number in group]), budget)
 
-    if not source.is_expensive:
+    needs_all = _regression_repays_storing(source, fast, list(problems.values()))
+    if not (source.is_expensive or needs_all):
         return SharedValues(dealt(threads), threads, lambda _: fast)
     cache = cache_for(numbers, budget)
     rows = len(cache.rows)
-    if cache.capacity == rows and rows**2 / 2 < variables * _USUAL_COLUMNS:
+    if cache.capacity == rows and (needs_all or rows**2 / 2 < variables * _USUAL_COLUMNS):
         cache.fill()
         return SharedValues(dealt(threads), threads, lambda _: cache)
+    if not source.is_expensive:
+        return SharedValues(dealt(threads), threads, lambda _: fast)
     if variables > len(numbers) * rows / 2:
         # One thread fills the cache, because with several the rounding would depend on timing.
         return SharedValues(dealt(1), 1, lambda _: cache, fills_on_demand=True)

@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn.metrics.pairwise import rbf_kernel
 
+from jaxsmo import SVR
 from jaxsmo.core.loops import Window
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.engines.cpu.store import CachedRows
@@ -12,6 +14,8 @@ from jaxsmo.gram.base import MatVec
 from jaxsmo.gram.external import ExternalGram
 from jaxsmo.kernels import RBF
 from jaxsmo.runtime.backend import Backend
+from tests.spies import spy
+from tests.truth import true_gap
 
 X = np.random.default_rng(0).normal(size=(2300, 3))
 K = rbf_kernel(X, gamma=0.5)
@@ -61,3 +65,13 @@ def test_values_past_two_to_the_31_are_indexed_correctly():
     assert_allclose(
         cache.times(MatVec(rows, chosen, np.ones(64))), source.tile(rows, chosen).sum(1)
     )
+
+
+@pytest.mark.parametrize(("epsilon", "is_stored"), [(0.1, True), (2.0, False)])
+def test_a_wide_regression_stores_its_matrix_if_most_rows_are_outside_the_tube(
+    epsilon, is_stored, monkeypatch
+):
+    random, fills = np.random.default_rng(0), spy(monkeypatch, CachedGram, "fill")
+    rows, y = random.normal(size=(1200, 320)), random.normal(size=1200)
+    model = SVR(epsilon=epsilon, solver="block", device="cpu").fit(rows, y)
+    assert bool(fills) == is_stored and true_gap(model, rows, y) <= model.tol
