@@ -20,6 +20,8 @@ from jaxsmo.qp.solution import Solution
 
 # The one-vs-rest score of a class with no weight: below any real one, yet safe in arithmetic.
 _NEVER = -1e30
+# Problems are posed as one batch unless padding would make it this many times as large.
+_MOST_PADDING = 3
 
 
 class _Split(NamedTuple):
@@ -43,7 +45,10 @@ class BaseClassifier(ClassPredictor, BaseSVM):
 
     @abstractmethod
     def _binary(self, signs: Floats, weight: Floats, *, is_fold: bool = False) -> DualProblem:
-        """Build the problem for (n,) labels ±1 and positive weights."""
+        """Build the problem for (n,) labels ±1 and positive weights.
+
+        Unless it `_is_separable`, this must also take (p, n) arrays that are padded with zeros.
+        """
 
     def _split_labels(self, y: np.ndarray, weight: Floats) -> tuple[_Split, Indices]:
         """Return the rows of all the problems, and how many each has."""
@@ -89,6 +94,15 @@ class BaseClassifier(ClassPredictor, BaseSVM):
         signs = 2.0 * split.is_positive - 1
         return self._binary(signs, split.weight, is_fold=is_fold).over(split.rows)
 
+    def _joined(self, splits: _Split, lengths: Indices) -> DualProblem:
+        """Pose problems of these lengths as one padded batch, and return them end to end."""
+        is_used = np.arange(lengths.max()) < lengths[:, None]
+        signs, weight = np.zeros((2, *is_used.shape))
+        signs[is_used], weight[is_used] = 2.0 * splits.is_positive - 1, splits.weight
+        batch = self._binary(signs, weight)
+        fields = (field[..., is_used] for field in batch[:5])
+        return DualProblem._make([*fields, splits.rows, *batch[6:]])
+
     def _pose(self, y: Any, weight: Floats) -> Task:
         y = inputs.check_targets(self, y, len(weight))
         labels = self._encode(y) if y.ndim == 1 else None
@@ -104,6 +118,8 @@ class BaseClassifier(ClassPredictor, BaseSVM):
         spans = list(map(slice, edges[outputs].tolist(), edges[outputs + 1].tolist()))
         if self._is_separable:
             problems = self._problem(splits).pieces(spans)
+        elif len(outputs) == len(lengths) and lengths.max() <= _MOST_PADDING * lengths.mean():
+            problems = self._joined(splits, lengths).pieces(spans)
         else:
             problems = [self._problem(splits.take(span)) for span in spans]
         task = Task(problems, outputs.tolist(), constants, labels)

@@ -106,14 +106,14 @@ class NuSVC(BaseClassifier):
         inputs.store(self, locals())
 
     def _binary(self, signs: Floats, weight: Floats, *, is_fold: bool = False) -> DualProblem:
-        largest = float(formulations.largest_nu(signs, weight))
+        largest = formulations.largest_nu(signs, weight)
         # A calibration fold may be a little less balanced than the whole.
-        if self.nu > largest * (1 + 1e-12) and not is_fold:
+        if self.nu > largest.min() * (1 + 1e-12) and not is_fold:
             raise ValueError(
                 f"The specified nu is infeasible: with classes of these weights nu={self.nu:g} "
-                f"is too large. The largest feasible nu is {largest:.6g}."
+                f"is too large. The largest feasible nu is {largest.min():.6g}."
             )
-        return formulations.nu_svc(signs, weight, min(self.nu, largest))
+        return formulations.nu_svc(signs, weight, np.minimum(self.nu, largest))
 
 
 class SVR(BaseRegressor):

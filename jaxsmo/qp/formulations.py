@@ -1,7 +1,7 @@
 """The five support vector models, each as a `DualProblem`.
 
 Every function takes (n,) float arrays, NumPy or JAX, and returns the same kind. A zero in `C` or
-`weight` leaves that sample out.
+`weight` leaves that sample out. `nu_svc` also takes the (p, n) arrays of several problems.
 """
 
 from jaxsmo._util.arrays import AnyArray, namespace
@@ -15,8 +15,8 @@ def _problem(target: AnyArray, bound: AnyArray, sample: AnyArray) -> DualProblem
         target=target,
         lower=xp.where(bound < 0, bound, 0),
         upper=xp.where(bound > 0, bound, 0),
-        start=xp.zeros(target.size, target.dtype),
-        groups=xp.ones((1, target.size), bool),
+        start=xp.zeros(target.shape, target.dtype),
+        groups=xp.ones((1, *target.shape), bool),
         sample=sample,
         unit=xp.ones((), target.dtype),
         margin_weights=xp.zeros(1, target.dtype),
@@ -41,14 +41,14 @@ def c_svc(y: AnyArray, C: AnyArray) -> DualProblem:
 def nu_svc(y: AnyArray, weight: AnyArray, nu: AnyArray) -> DualProblem:
     """Classification with labels ±1; `nu` must not exceed `largest_nu`."""
     xp = namespace(y)
-    box = _problem(xp.zeros_like(y), y * weight, xp.arange(y.size))
-    problem = _in_two_groups(box, y > 0, nu * weight.sum() / 2)
+    box = _problem(xp.zeros_like(y), y * weight, xp.arange(y.shape[-1]))
+    problem = _in_two_groups(box, y > 0, (nu * weight.sum(-1) / 2)[..., None])
     return problem._replace(unit=0 * box.unit, margin_weights=xp.asarray([-0.5, 0.5], y.dtype))
 
 
 def largest_nu(y: AnyArray, weight: AnyArray) -> AnyArray:
     """Return the largest `nu` for which `nu_svc` is feasible."""
-    positive, negative = (weight * (y > 0)).sum(), (weight * (y < 0)).sum()
+    positive, negative = (weight * (y > 0)).sum(-1), (weight * (y < 0)).sum(-1)
     return 2 * namespace(y).minimum(positive, negative) / (positive + negative)
 
 

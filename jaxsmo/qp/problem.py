@@ -86,7 +86,7 @@ def stack(problems: list[DualProblem], count: int, size: int, dtype: type) -> Du
 def fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
     """Spread `total` over the first variables, filling each to its capacity."""
     xp = namespace(capacity)
-    after = xp.cumsum(capacity)
+    after = xp.cumsum(capacity, -1)
     # A remainder left by rounding would look like a free variable and fix the intercept.
     rounding = 4 * xp.finfo(capacity.dtype).eps * total
     left = total - (after - capacity)

@@ -73,5 +73,5 @@ def test_a_wide_regression_stores_its_matrix_if_most_rows_are_outside_the_tube(
 ):
     random, fills = np.random.default_rng(0), spy(monkeypatch, CachedGram, "fill")
     rows, y = random.normal(size=(1200, 320)), random.normal(size=1200)
-    model = SVR(epsilon=epsilon, solver="block", device="cpu").fit(rows, y)
+    model = SVR(epsilon=epsilon, gamma=0.003, solver="block", device="cpu").fit(rows, y)
     assert bool(fills) == is_stored and true_gap(model, rows, y) <= model.tol
