@@ -23,3 +23,12 @@ def host_memory() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def require_memory(needed: int, subject: str) -> None:
+    """Raise if the `subject` of a sentence needs more bytes than the host has."""
+    if needed > host_memory():
+        raise ValueError(
+            f"{subject} would take about {needed / 2**30:.1f} GiB, and this process may use "
+            f"{host_memory() / 2**30:.1f} GiB."
+        )

@@ -13,7 +13,7 @@ from sklearn.utils import Tags
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, row_count, select
 from jaxsmo._util.jax_settings import standard_settings
-from jaxsmo._util.memory import host_memory
+from jaxsmo._util.memory import require_memory
 from jaxsmo._util.writing import FilePath
 from jaxsmo.engines.source import Source
 from jaxsmo.estimators import fitting, inputs
@@ -35,12 +35,8 @@ _BYTES_PER_VARIABLE = 64
 
 def refuse_if_too_large(variables: int, problems: int) -> None:
     """Raise before any work if a batch's bookkeeping alone would exhaust the memory."""
-    needed = variables * _BYTES_PER_VARIABLE
-    if needed > host_memory():
-        raise ValueError(
-            f"y makes {problems:,} problems with {variables:,} variables in all. They need about "
-            f"{needed / 2**30:.1f} GiB, and this process may use {host_memory() / 2**30:.1f} GiB."
-        )
+    subject = f"y makes {problems:,} problems with {variables:,} variables in all. They"
+    require_memory(variables * _BYTES_PER_VARIABLE, subject)
 
 
 def _without_unused_rows(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, is_sparse, retain_freed_memory
-from jaxsmo._util.memory import host_memory
+from jaxsmo._util.memory import require_memory
 from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.estimators.progress import showing_progress
 from jaxsmo.gram.sparse import without_empty_columns
@@ -52,14 +52,6 @@ class LinearRows:
         return self._engines[key]
 
 
-def _refuse_if_too_large(count: int, width: int) -> None:
-    if (needed := count * width * _BYTES_PER_WEIGHT) > host_memory():
-        raise ValueError(
-            f"A model of {count:,} outputs and {width:,} columns needs about {needed / 2**30:.1f} "
-            f"GiB, and this process may use {host_memory() / 2**30:.1f} GiB."
-        )
-
-
 def _start(rows: LinearRows, last: "BaseLinear | None", shape: tuple[int, int]) -> Floats:
     """Return θ at the weights of the `last` model, if their shape is right, or else at zero."""
     theta = np.zeros(shape)
@@ -81,7 +73,8 @@ def fit_rows(
     """Set the fitted attributes, starting from the `last` model. Say why it missed `tol`, if so."""
     deadline = (began or time.monotonic()) + (model.max_time or math.inf)
     outputs, is_squared = model._pose(y, weight), model.loss.startswith("squared")
-    _refuse_if_too_large(outputs.count, rows.width)
+    subject = f"A model of {outputs.count:,} outputs and {rows.width:,} columns"
+    require_memory(outputs.count * rows.width * _BYTES_PER_WEIGHT, subject)
     retain_freed_memory()
     engine = rows.engine(model, outputs)
     width, penalty = engine.columns - model.fit_intercept, np.ones(engine.columns)

@@ -18,7 +18,6 @@ from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo import SVC, SVR, NuSVC, NuSVR, OneClassSVM
-from jaxsmo.estimators import base
 from jaxsmo.runtime.backend import Backend
 from tests import random_problems
 from tests.truth import true_gap
@@ -186,8 +185,8 @@ def test_new_parameters_and_similar_shapes_compile_nothing(caplog):
 
 
 def test_a_batch_that_cannot_fit_is_refused_with_its_size(monkeypatch):
-    monkeypatch.setattr(base, "host_memory", lambda: 10**8)
-    with pytest.raises(ValueError, match=r"need about 0\.1 GiB"):
+    monkeypatch.setattr("jaxsmo._util.memory.host_memory", lambda: 10**8)
+    with pytest.raises(ValueError, match=r"would take about 0\.1 GiB"):
         SVC(multi_class="ovr").fit(X, np.arange(len(X)) % 800)
 
 

@@ -121,7 +121,8 @@ def _by_sweeps(
     rule = _ByDualityGap(len(theta), settings, is_squared=problems.is_squared)
     with np.errstate(all="ignore"):
         for last in coordinates.descend(engine, problems, theta, settings):
-            ends |= {n: end for n, end in rule.ends(last, numbers).items() if end.status in _FINAL}
+            judged = rule.ends(last, numbers).items()
+            ends = {number: end for number, end in judged if end.status in _FINAL} | ends
             if len(ends) == len(theta):
                 break
     if rest := [number for number in range(len(theta)) if number not in ends]:
