@@ -43,7 +43,7 @@ def test_the_rows_of_pairs_are_listed_in_order(classes, seed):
 def test_tiny_pairs_match_scikit_learn(name, options, rows, monkeypatch):
     calls = spy(monkeypatch, small, "solve_tiny")
     options = {"gamma": 0.05, "tol": TOL, "decision_function_shape": "ovo"} | options
-    ours = getattr(jaxsmo, name)(**options).fit(rows, LABELS, WEIGHT)
+    ours = getattr(jaxsmo, name)(**options, solver="block").fit(rows, LABELS, WEIGHT)
     if options.get("kernel") == "laplacian":
         options["kernel"] = lambda A, B: laplacian_kernel(A, B, gamma=0.1)
     theirs = getattr(svm, name)(**options).fit(rows, LABELS, WEIGHT)
@@ -66,7 +66,7 @@ def test_calibration_reads_the_same_scores_from_a_stored_matrix(monkeypatch):
     reads = spy(monkeypatch, CachedGram, "_read")
     recomputed = jaxsmo.SVC(probability=True, tol=TOL, cache_size=0.01).fit(rows, y)
     assert not reads
-    stored = jaxsmo.SVC(probability=True, tol=TOL).fit(rows, y)
+    stored = jaxsmo.SVC(probability=True, tol=TOL, solver="block").fit(rows, y)
     assert len(reads) == 3 * 5
     np.testing.assert_allclose(stored.probA_, recomputed.probA_, atol=1e-5)
     np.testing.assert_allclose(stored.probB_, recomputed.probB_, atol=1e-5)
