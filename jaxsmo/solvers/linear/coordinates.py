@@ -13,6 +13,7 @@ from jaxsmo._util.arrays import Floats, Indices
 from jaxsmo._util.threads import raise_if_cancelled
 from jaxsmo.engines.cpu.sweeps import Pace, Sweeps
 from jaxsmo.engines.linear import LinearEngine
+from jaxsmo.gram.design import Moments
 from jaxsmo.solvers.linear import objective
 from jaxsmo.solvers.linear.objective import Point, Problems
 from jaxsmo.solvers.linear.piecewise import Ramps
@@ -48,6 +49,12 @@ class Measured(NamedTuple):
     objective: Floats
     slack: Floats
     residual: Floats
+
+    @property
+    def moments(self) -> Moments:
+        """Bound the sizes of A's entries by those of its rows, which spares a pass over them."""
+        ones = np.ones(self.engine.columns)
+        return Moments(0 * ones, ones, self.engine.squares + 1)
 
 
 def _measured(

@@ -81,7 +81,7 @@ class _ByDualityGap:
         gaps = np.maximum(stages.slack + stages.residual, 0)[:, 0] / unit
         rounding = np.zeros(len(gaps))
         if gaps.min() <= max(tol, np.finfo(np.float32).eps):
-            arguments = stages.problems, stages.point, engine.placed_moments
+            arguments = stages.problems, stages.point, stages.moments
             rounding = np.asarray(engine.run(_rounding, *arguments))[:, 0] / unit
         thetas, ends = engine.weights(stages.point.theta), {}
         for place, (number, gap) in enumerate(zip(numbers, gaps, strict=True)):

@@ -85,6 +85,10 @@ class Stages:
         self._measure_slopes()
 
     @property
+    def moments(self) -> Moments:
+        return self.engine.placed_moments
+
+    @property
     def _widths(self) -> Widths:
         return Widths(self._width, self._excess)
 
@@ -125,7 +129,7 @@ class Stages:
         """
         engine, problems, before = self.engine, self.problems, self.point
         design, ramps = self._active_part()
-        moments = None if self.is_newton else engine.placed_moments
+        moments = None if self.is_newton else self.moments
         if self._is_slow:
             residual = np.maximum(residual, self._enough)
         goal = Goal(self._enough * (not self._is_slow), np.minimum(residual, self.residual / 2))
