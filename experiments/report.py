@@ -4,13 +4,12 @@ import argparse
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = Mapping[str, Any]
-T = TypeVar("T")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -30,7 +29,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def timed(call: Callable[[], T], warm_up: Callable[[], Any] | None = None) -> tuple[float, T]:
+def timed[T](call: Callable[[], T], warm_up: Callable[[], Any] | None = None) -> tuple[float, T]:
     """Return the seconds and the result of a call, after it or `warm_up` has run to compile."""
     (warm_up or call)()
     start = time.perf_counter()
@@ -57,7 +56,9 @@ def markdown(rows: Sequence[Row]) -> str:
     lines = [headings, *([cell(row.get(key)) for key in headings] for row in rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+    return "".join(
+        f"| {' | '.join(map(str.ljust, line, widths, strict=False))} |\n" for line in lines
+    )
 
 
 def write_table(rows: Sequence[Row], out: Path, name: str) -> Path:
@@ -69,7 +70,7 @@ def write_table(rows: Sequence[Row], out: Path, name: str) -> Path:
     return path
 
 
-def figure(columns: int = 1, size: tuple[float, float] = (5.0, 3.8)) -> tuple["Figure", Any]:
+def figure(columns: int = 1, size: tuple[float, float] = (5.0, 3.8)) -> tuple[Figure, Any]:
     """Return a figure that needs no display, and its (columns,) axes, each of `size` inches."""
     from matplotlib.figure import Figure
 
@@ -83,7 +84,7 @@ def label_ticks(ax: Any, values: Sequence[float]) -> None:
     ax.set_xticks([], minor=True)
 
 
-def write_figure(picture: "Figure", out: Path, name: str) -> Path:
+def write_figure(picture: Figure, out: Path, name: str) -> Path:
     """Write a figure to `out/name.png`."""
     path = out / f"{name}.png"
     out.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,7 @@ class Remote:
                 self.close()
                 raise CutOff(limit)
             is_ok, result = self._connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise Failed(f"its process ended with code {self._process.wait()}") from None
         self._is_busy = False
         if not is_ok:

@@ -141,7 +141,7 @@ def footer(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def chart(records: list[Record]) -> "Figure":
+def chart(records: list[Record]) -> Figure:
     """Draw each case's ratio as a bar from 1, on a logarithmic axis, so that losses show."""
     raced = [record for record in records if fastest_peer(record)]
     picture, (ax,) = report.figure(size=(7.0, 1.0 + 0.24 * len(raced)))

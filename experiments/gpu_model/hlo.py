@@ -37,7 +37,7 @@ class Instruction:
     name: str
     opcode: str
     shapes: list[Shape]  # several for a tuple
-    operands: list["Instruction"]
+    operands: list[Instruction]
     attributes: str
     is_root: bool
     last_user: str = ""

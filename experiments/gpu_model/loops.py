@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import Jaxpr
 
 import jaxsmo
 
@@ -33,10 +33,6 @@ class Trips:
     def mean(self, site: int, branch: int = 0) -> float:
         """Return how often a body ran each time that its loop or branch was reached."""
         return self.bodies[site, branch] / max(self.entries[site], 1)
-
-
-def _is_program(value: Any) -> bool:
-    return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
 def _place(equation: Any) -> str:
@@ -72,11 +68,8 @@ class Sites:
         return [call.replace(invars=list(variables))]
 
     def _rewritten(self, program: Any, first: Any = ()) -> Any:
-        inner = getattr(program, "jaxpr", program)
-        equations = [*first, *(new for old in inner.eqns for new in self._expanded(old))]
-        effects = inner.effects | self._effects(equations)
-        changed = inner.replace(eqns=equations, effects=effects)
-        return changed if inner is program else program.replace(jaxpr=changed)
+        equations = [*first, *(new for old in program.eqns for new in self._expanded(old))]
+        return program.replace(eqns=equations, effects=program.effects | self._effects(equations))
 
     def _effects(self, parts: list[Any]) -> set[Any]:
         return {effect for part in parts for effect in part.effects} if self._counts else set()
@@ -107,7 +100,9 @@ class Sites:
             ]
             params |= {"branches": tuple(bodies)} if kind == "cond" else {"body_jaxpr": bodies[0]}
         else:
-            nested = {key: self._rewritten(own) for key, own in params.items() if _is_program(own)}
+            nested = {
+                key: self._rewritten(own) for key, own in params.items() if isinstance(own, Jaxpr)
+            }
             bodies, params = list(nested.values()), params | nested
         effects = equation.effects | self._effects(bodies)
         return [*before, equation.replace(params=params, effects=effects)]

@@ -1,18 +1,18 @@
 """Array types and host allocation shared by every layer."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-Floats: TypeAlias = NDArray[Any]  # float64, or float32 for kernel values
-Indices: TypeAlias = NDArray[Any]
-Mask: TypeAlias = NDArray[np.bool_]
+type Floats = NDArray[Any]  # float64, or float32 for kernel values
+type Indices = NDArray[Any]
+type Mask = NDArray[np.bool_]
 # A NumPy or JAX array. Code that takes one serves the host and the device alike.
-AnyArray: TypeAlias = Any
+type AnyArray = Any
 # A 2-D NumPy array, or a SciPy CSR matrix without duplicate entries.
-Matrix: TypeAlias = Any
+type Matrix = Any
 
 # XLA reads a host array in place only when it starts on such a boundary.
 _ALIGNMENT = 64

@@ -26,7 +26,7 @@ def standard_settings() -> Iterator[None]:
         for setting, standard in _STANDARD:
             if setting.value not in (standard, None):
                 stack.enter_context(setting(standard))
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if jax.config.jax_disable_jit:
             stack.enter_context(jax.disable_jit(False))
         yield
 

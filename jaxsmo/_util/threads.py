@@ -8,14 +8,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import joblib
 
 from jaxsmo._util.jax_settings import standard_settings
-
-P = TypeVar("P")
-T = TypeVar("T")
 
 # The threads that are doing some `Pool`'s work.
 _busy: set[int] = set()
@@ -44,7 +41,7 @@ class Pool(ThreadPoolExecutor):
         self._cancellation.set()
         self.shutdown(wait=False, cancel_futures=True)
 
-    def _work_on(self, call: Callable[[], T]) -> T:
+    def _work_on[T](self, call: Callable[[], T]) -> T:
         _CANCELLATIONS.set((*_CANCELLATIONS.get(), self._cancellation))
         _busy.add(threading.get_ident())
         try:
@@ -53,7 +50,7 @@ class Pool(ThreadPoolExecutor):
         finally:
             _busy.discard(threading.get_ident())
 
-    def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+    def submit[T](self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         call = functools.partial(work, *arguments, **keywords)
         try:
             return super().submit(contextvars.copy_context().run, self._work_on, call)
@@ -100,7 +97,7 @@ if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
     os.register_at_fork(after_in_child=core_count.cache_clear)
 
 
-def side_by_side(work: Callable[[P], T], pieces: Sequence[P], threads: int) -> Iterator[T]:
+def side_by_side[P, T](work: Callable[[P], T], pieces: Sequence[P], threads: int) -> Iterator[T]:
     """Yield `work` of each piece, in order. The work may not call this function itself."""
     if threads == 1:
         return map(work, pieces)

@@ -26,6 +26,9 @@ _DATA = "LIBSVM text, delimited text, .xlsx, Parquet, ARFF or .npz"
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, suggest_on_error=True, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jaxsmo: error: {message} (see {self.prog} --help)\n")
 
@@ -34,7 +37,7 @@ def _typed(convert: Callable[[str], Any], expected: str) -> Callable[[str], Any]
     def parse_value(text: str) -> Any:
         try:
             return convert(text)
-        except (ValueError, LookupError, OverflowError):
+        except ValueError, LookupError, OverflowError:
             raise argparse.ArgumentTypeError(f"expected {expected}; got {text!r}") from None
 
     return parse_value

@@ -27,7 +27,8 @@ def class_places(labels: Iterable[Any], classes: np.ndarray) -> Indices:
     spellings = [*classes, *classes.astype(int)] if classes.dtype == bool else list(classes)
     as_typed, by_value = words.find(texts, spellings), words.find(values, spellings)
     places = np.where(as_typed >= 0, as_typed, by_value)
-    return np.where(places >= 0, places % len(classes), -1)
+    places[places >= 0] %= len(classes)
+    return places
 
 
 def as_known(y: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ Windows let one program of a fixed shape serve problems of every size, each at i
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray
-
-T = TypeVar("T")
 
 # Variables in a window: enough vector registers to spread the cost of a turn of the loop.
 WINDOW = 128
@@ -48,7 +46,7 @@ def write_transposed(
     return done
 
 
-def each(function: Callable[..., T]) -> Callable[..., T]:
+def each[T](function: Callable[..., T]) -> Callable[..., T]:
     """Like `jax.vmap`, but a batch of one runs unbatched, which is much faster on a CPU."""
 
     def mapped(*batches: Any) -> T:
@@ -61,7 +59,7 @@ def each(function: Callable[..., T]) -> Callable[..., T]:
     return mapped
 
 
-def into_one_batch(function: Callable[[Any], T], count: int, is_batched: Any, batch: Any) -> T:
+def into_one_batch[T](function: Callable[[Any], T], count: int, is_batched: Any, batch: Any) -> T:
     """Serve the `count` elements of a `vmap` by one call of a function that takes a batch."""
 
     def joined(has_axis: bool, array: Array) -> Array:
@@ -72,7 +70,7 @@ def into_one_batch(function: Callable[[Any], T], count: int, is_batched: Any, ba
     return split
 
 
-def when(is_needed: Array, change: Callable[[T], T], state: T) -> T:
+def when[T](is_needed: Array, change: Callable[[T], T], state: T) -> T:
     """Apply `change` or not. Under `vmap`, unlike `lax.cond`, it is skipped if none needs it."""
 
     def once(carried: tuple[Array, T]) -> tuple[Array, T]:
@@ -153,7 +151,7 @@ class Vectors:
         slot = jnp.arange(2 * len(scalars)).reshape(2, -1)
         return list(jnp.sum(sum(jnp.where(slot == k, x, 0) for k, x in enumerate(scalars)), 0))
 
-    def repeat(
+    def repeat[T](
         self, body: Callable[[T], T], state: T, goes_on: Callable[[T], Array], most: int
     ) -> T:
         """Apply `body` while `goes_on`, which is at most `most` times."""
@@ -171,7 +169,7 @@ class Paired(Vectors):
         halves = lax.reduce(
             [values[: values.size // 2], values[values.size // 2 :]],
             [neutral] * 2,
-            lambda a, b: list(map(combine, a, b)),
+            lambda a, b: list(map(combine, a, b, strict=False)),
             (0,),
         )
         return combine(*halves)
@@ -183,7 +181,7 @@ class Windowed(Vectors):
     def __init__(self, first: AnyArray, stop: AnyArray) -> None:
         self.first, self.stop = first, stop
 
-    def loop(self, body: Callable[[Window, T], T], start: T) -> T:
+    def loop[T](self, body: Callable[[Window, T], T], start: T) -> T:
         """Pass a value through `body` for each window."""
         return lax.while_loop(
             lambda state: state[0] < self.stop,

@@ -6,7 +6,7 @@ over in less time than compiling would take.
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from jaxsmo.engines.tuning import CPU_LINEAR
 from jaxsmo.gram.design import Design, Moments, column_sums
 from jaxsmo.gram.precision import FLOAT32_RANGE
 from jaxsmo.runtime.backend import HOST
-
-T = TypeVar("T")
 
 # Rows are copied only if they are at most this share of all.
 _FEW_ROWS = 0.8
@@ -85,7 +83,7 @@ class LinearEngine:
         """How many batches may be solved at once. BLAS has its own threads for dense rows."""
         return free_cores(HOST.workers) if self.is_sparse and self.shrinks else 1
 
-    def on_host(self) -> "LinearEngine":
+    def on_host(self) -> LinearEngine:
         return self
 
     def is_worth_copying(self, variables: int, most: float = _FEW_ROWS) -> bool:
@@ -115,5 +113,5 @@ class LinearEngine:
         """Undo `put_weights`."""
         return np.asarray(theta)
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)

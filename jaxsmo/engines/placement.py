@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from jaxsmo.gram.sparse import renumbered
 from jaxsmo.runtime.backend import Backend
 
 # The devices' copies of one table. Its centre is either absent or always the same.
-Uploads: TypeAlias = dict[Hashable, Any]
+type Uploads = dict[Hashable, Any]
 
 
 def padded_height(count: int, backend: Backend) -> int:

@@ -74,7 +74,7 @@ class HostsMatrix(RemoteMatrix):
     def fetch(self, rows: Indices) -> Floats:
         return self.collect(rows, lambda own: self.own[own])
 
-    def subset(self, rows: Indices) -> "HostsMatrix":
+    def subset(self, rows: Indices) -> HostsMatrix:
         own = rows - self._first
         return HostsMatrix(self.own[own[(own >= 0) & (own < len(self.own))]])
 
@@ -89,7 +89,7 @@ class HostsMatrix(RemoteMatrix):
 class HostsGram(SquareGram):
     """Sends a request's columns to all processes, and gathers the results for their rows."""
 
-    def __init__(self, source: "HostsSource", own: Rows) -> None:
+    def __init__(self, source: HostsSource, own: Rows) -> None:
         self._source, self._own = source, own
         self.backend, self.dtype, self.cost = own.backend, own.dtype, own.cost
 

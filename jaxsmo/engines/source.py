@@ -63,7 +63,7 @@ class Source:
         self._kept: dict[tuple[type, bool, bool], tuple[Rows, Floats]] = {}
         self._placement = Placement(X, uploads)
 
-    def with_kernel(self, kernel: Kernel) -> "Source":
+    def with_kernel(self, kernel: Kernel) -> Source:
         """Return the source for other hyperparameters, sharing the converted rows."""
         other = copy.copy(self)
         other.kernel, other.stored = kernel, None

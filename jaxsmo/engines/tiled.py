@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +18,6 @@ from jaxsmo.gram.base import Gram, MatVec
 from jaxsmo.gram.segments import SegmentOperand, SegmentRows
 from jaxsmo.kernels import Kernel, Linear, parts
 
-T = TypeVar("T")
 Rows = DenseRows | SparseRows | SegmentRows
 # A panel is a few column tiles that are prepared together: the items, size and operand of each.
 Panel = list[tuple[slice, int, Any]]
@@ -72,7 +71,7 @@ def _tiles(count: int, sizes: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
         start += size
 
 
-def _one_ahead(calls: Iterable[T]) -> Iterator[T]:
+def _one_ahead[T](calls: Iterable[T]) -> Iterator[T]:
     """Yield each call once the next has begun, so that the device works while the host does."""
     return (call for call, _ in itertools.pairwise(itertools.chain(calls, [None])) if call)
 

@@ -31,7 +31,8 @@ class Comparison(NamedTuple):
     @property
     def class_agreement(self) -> Floats:
         """The (k,) shares of each class's rows that keep it, and NaN for a class with none."""
-        return 1 - self.missed / np.where(self.counts > 0, self.counts, np.nan)
+        shares: Floats = 1 - self.missed / np.where(self.counts > 0, self.counts, np.nan)
+        return shares
 
     @property
     def is_lost(self) -> Mask:

@@ -31,7 +31,7 @@ class _Split(NamedTuple):
     is_positive: Mask
     weight: Floats
 
-    def take(self, some: slice | Indices) -> "_Split":
+    def take(self, some: slice | Indices) -> _Split:
         return _Split(self.rows[some], self.is_positive[some], self.weight[some])
 
 
@@ -115,7 +115,7 @@ class BaseClassifier(ClassPredictor, BaseSVM):
         outputs = ((positives > 0) & (positives < lengths)).nonzero()[0]
         if not len(outputs):
             raise ValueError("Every label of y has only one class with a positive weight.")
-        spans = list(map(slice, edges[outputs].tolist(), edges[outputs + 1].tolist()))
+        spans = list(map(slice, edges[outputs].tolist(), edges[outputs + 1].tolist(), strict=False))
         if self._is_separable:
             problems = self._problem(splits).pieces(spans)
         elif len(outputs) == len(lengths) and lengths.max() <= _MOST_PADDING * lengths.mean():

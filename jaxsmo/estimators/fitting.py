@@ -56,18 +56,18 @@ def restored_on_failure(model: Any) -> Iterator[None]:
         raise
 
 
-def pose(model: "BaseSVM", y: Any, weight: Floats) -> Task:
+def pose(model: BaseSVM, y: Any, weight: Floats) -> Task:
     """Validate y and build the model's problems. A classifier also records its classes."""
     return model._pose(y, weight)
 
 
-def backend_for(model: "BaseSVM", X: Any, sizes: list[int]) -> tuple[Backend, str]:
+def backend_for(model: BaseSVM, X: Any, sizes: list[int]) -> tuple[Backend, str]:
     """Return where to solve problems of so many variables over the rows of X, and the reason."""
     return plan.plan_backend(X, sizes, model.device, model.n_devices)
 
 
 def source_for(
-    model: "BaseSVM", kernel: AnyKernel, X: Any, backend: Backend, uploads: Uploads | None = None
+    model: BaseSVM, kernel: AnyKernel, X: Any, backend: Backend, uploads: Uploads | None = None
 ) -> Source:
     """Return the source of the kernel's values on X, or raise if the kernel does not suit X."""
     kind = HostsSource if isinstance(X, HostsMatrix) else Source
@@ -77,7 +77,7 @@ def source_for(
     return source
 
 
-def settings_for(model: "BaseSVM", backend: Backend, began: float | None = None) -> Settings:
+def settings_for(model: BaseSVM, backend: Backend, began: float | None = None) -> Settings:
     """Return the solver's settings. The time limit counts from `began`, or else from now."""
     return Settings(
         tol=float(model.tol),
@@ -90,7 +90,7 @@ def settings_for(model: "BaseSVM", backend: Backend, began: float | None = None)
 
 
 def solve(
-    model: "BaseSVM", source: Source, problems: list[DualProblem], settings: Settings
+    model: BaseSVM, source: Source, problems: list[DualProblem], settings: Settings
 ) -> list[Solution]:
     """Solve problems over the rows of `source`, by the solver that the model names."""
     if settings.solver != "pairwise":
@@ -101,13 +101,13 @@ def solve(
     return pairwise.solve(source, problems, settings, driver)
 
 
-def intercept(model: "BaseSVM", problem: DualProblem, solution: Solution) -> float:
+def intercept(model: BaseSVM, problem: DualProblem, solution: Solution) -> float:
     """Return the intercept that the model takes from one of its solutions."""
     return float(model._intercept(problem.unit, solution))
 
 
 def adopt(
-    model: "BaseSVM", X: Any, source: Source, places: Indices, task: Task, ends: list[Solution]
+    model: BaseSVM, X: Any, source: Source, places: Indices, task: Task, ends: list[Solution]
 ) -> None:
     """Set the fitted attributes from the solutions of the task's problems and of its extras.
 

@@ -43,7 +43,7 @@ class LinearRows:
         self._X, self.columns = without_empty_columns(X)
         self._engines: dict[Any, LinearEngine] = {}
 
-    def engine(self, model: "BaseLinear", outputs: Outputs) -> LinearEngine:
+    def engine(self, model: BaseLinear, outputs: Outputs) -> LinearEngine:
         shape = int(model.fit_intercept), outputs.variables
         if (key := (shape, model.device)) not in self._engines:
             self._engines[key] = plan.plan_linear_engine(
@@ -52,7 +52,7 @@ class LinearRows:
         return self._engines[key]
 
 
-def _start(rows: LinearRows, last: "BaseLinear | None", shape: tuple[int, int]) -> Floats:
+def _start(rows: LinearRows, last: BaseLinear | None, shape: tuple[int, int]) -> Floats:
     """Return θ at the weights of the `last` model, if their shape is right, or else at zero."""
     theta = np.zeros(shape)
     if last is not None and last.weights_by_output().shape == (shape[0], rows.width):
@@ -63,11 +63,11 @@ def _start(rows: LinearRows, last: "BaseLinear | None", shape: tuple[int, int]) 
 
 
 def fit_rows(
-    model: "BaseLinear",
+    model: BaseLinear,
     rows: LinearRows,
     y: Any,
     weight: Floats,
-    last: "BaseLinear | None" = None,
+    last: BaseLinear | None = None,
     began: float | None = None,
 ) -> str | None:
     """Set the fitted attributes, starting from the `last` model. Say why it missed `tol`, if so."""

@@ -85,7 +85,7 @@ class Predictor(BaseEstimator):  # type: ignore[misc]
         (coef.data if is_sparse(coef) else coef).flags.writeable = False
         return coef
 
-    def as_fit(self) -> "Fit":
+    def as_fit(self) -> Fit:
         """Return the model as a `Fit`, whose scores JAX can differentiate, `jit` and `vmap`.
 
         One-vs-one has a score for each pair of classes. The precision is JAX's current one.

@@ -1,7 +1,7 @@
 """One fit over the rows of several processes."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from sklearn.base import is_outlier_detector
@@ -10,8 +10,6 @@ from jaxsmo._util.arrays import Floats
 from jaxsmo.engines.several_hosts import HostsMatrix, exchange_any
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
-
-Model = TypeVar("Model", bound=BaseSVM)
 
 # What would need a clock, a file or a random state that the processes do not share.
 _REQUIRED = {"max_time": None, "checkpoint": None, "selection": "second_order"}
@@ -36,7 +34,9 @@ def _check_own(model: BaseSVM, X: Any, y: Any, weight: Any) -> tuple[Floats, np.
     return X, np.array(y.tolist()) if y.dtype == object else y, weight
 
 
-def fit_across_hosts(model: Model, X: Any, y: Any = None, sample_weight: Any = None) -> Model:
+def fit_across_hosts[Model: BaseSVM](
+    model: Model, X: Any, y: Any = None, sample_weight: Any = None
+) -> Model:
     """Fit `model` on the rows of all processes, each of which passes only its own.
 
     Call it in every process after `jax.distributed.initialize`, with the same parameters. Each gets

@@ -115,7 +115,7 @@ def parse(lines: Sequence[str], first_line: int) -> tuple[sparse.csr_array, Floa
     """Return the rows, with index i in column i, and their (n,) labels."""
     try:
         X, y = _load("".join(lines))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         # scikit-learn is fast, but stricter than svm-train, and does not say where a fault is.
         remarks: list[tuple[int, str]] = []
         X, y = _load(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Rows(NamedTuple):
     has_label: np.ndarray | None = None  # (n,) booleans; `y` means nothing where they are false
     copied: Any = None  # a DataFrame of the cells that `Reading.copied` asks for
 
-    def in_steps(self, step: int) -> Iterator["Rows"]:
+    def in_steps(self, step: int) -> Iterator[Rows]:
         for start in range(0, self.X.shape[0], step):
             X, *others = (None if part is None else part[start : start + step] for part in self)
             yield Rows(X, *others)
@@ -65,7 +65,7 @@ class Lines(NamedTuple):
 # the `label_name`, `delimiter` and `decimal` mark. A reader adds entries that the fit takes
 # out: a table's `other_names`, the count of `dropped_rows`, and a precomputed kernel's
 # `kernel_columns`.
-Layout: TypeAlias = dict[str, Any]
+type Layout = dict[str, Any]
 
 
 class Expected(NamedTuple):

@@ -177,7 +177,8 @@ class TableRows:
             None if allowed is not None and cells.is_missing(cell) and cell not in allowed else cell
             for cell in distinct
         ]
-        return np.array(texts, object)[codes]
+        column: np.ndarray = np.array(texts, object)[codes]
+        return column
 
 
 def blocks(

@@ -49,7 +49,7 @@ class Design(NamedTuple):
     centre: AnyArray = None  # (d,), which needs every variable to be in a group
 
     @classmethod
-    def of(cls, X: Any, groups: AnyArray, centre: AnyArray = None) -> "Design":
+    def of(cls, X: Any, groups: AnyArray, centre: AnyArray = None) -> Design:
         return cls(X, X.T, groups, centre)
 
     def times(self, theta: AnyArray) -> AnyArray:
@@ -73,13 +73,13 @@ class Design(NamedTuple):
             weights -= sums.sum(1, keepdims=True) * self.centre
         return namespace(beta).concat([weights, sums], axis=1)
 
-    def astype(self, dtype: Any) -> "Design":
+    def astype(self, dtype: Any) -> Design:
         centre = None if self.centre is None else self.centre.astype(dtype)
         return Design.of(in_dtype(self.X, dtype), self.groups.astype(dtype), centre)
 
     # The methods below need the rows on the host.
 
-    def take(self, variables: Indices) -> "Design":
+    def take(self, variables: Indices) -> Design:
         """Return the matrix of some variables."""
         rows = self.X[variables % self.X.shape[0]]
         return Design.of(rows, self.groups[:, variables], self.centre)
@@ -110,7 +110,7 @@ class Moments(NamedTuple):
     @classmethod
     def of(
         cls, squares: Floats, sums: Callable[[Floats], Any], groups: Floats, centre: Floats | None
-    ) -> "Moments":
+    ) -> Moments:
         """Measure rows with these (n,) `squares`, given a function like `column_sums` for them."""
         usual = np.median(squares[squares > 0]) if squares.any() else 1
         excess = np.maximum(squares / (_LONG_ROW * usual), 1)

@@ -34,7 +34,7 @@ class RemoteMatrix(ABC):
     def fetch(self, rows: Indices) -> Floats: ...
 
     @abstractmethod
-    def subset(self, rows: Indices) -> "RemoteMatrix":
+    def subset(self, rows: Indices) -> RemoteMatrix:
         """Return the matrix of some ascending rows, left where they are."""
 
     @abstractmethod
@@ -52,7 +52,7 @@ def _read(array: Array, rows: Array) -> Array:
 def _is_off_host(tensor: Any) -> bool:
     try:
         return tensor.__dlpack_device__()[0] not in _HOST_MEMORY
-    except (AttributeError, TypeError):  # Arrow has the method, but refuses it for text
+    except AttributeError, TypeError:  # Arrow has the method, but refuses it for text
         return False
 
 
@@ -86,7 +86,7 @@ class DeviceMatrix(RemoteMatrix):
         index = padded(rows, bucket(len(rows), 64, 4), np.int32)
         return np.asarray(self.backend.run(_read, self.array, index))[: len(rows)].astype(float)
 
-    def subset(self, rows: Indices) -> "DeviceMatrix":
+    def subset(self, rows: Indices) -> DeviceMatrix:
         return DeviceMatrix(
             self.backend.run(_read, self.array, rows.astype(np.int32)), self.backend
         )

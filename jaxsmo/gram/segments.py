@@ -44,7 +44,7 @@ class Segments(NamedTuple):
     no_columns: AnyArray  # (d, 0), whose shape tells a program the width
 
     @classmethod
-    def of(cls, X: Matrix) -> "Segments":
+    def of(cls, X: Matrix) -> Segments:
         """Cut a CSR matrix, on the host."""
         lengths, rows = np.diff(X.indptr), capacity(X.shape[0])
         counts = -(-lengths // _LENGTH)
@@ -62,7 +62,7 @@ class Segments(NamedTuple):
         """The most values that one spread column takes in a product."""
         return max(len(self.no_columns), len(self.owners), len(self.squares))
 
-    def astype(self, dtype: Any) -> "Segments":
+    def astype(self, dtype: Any) -> Segments:
         return self._replace(data=self.data.astype(dtype), squares=self.squares.astype(dtype))
 
     def spread(self, index: Array) -> Spread:

@@ -1,7 +1,7 @@
 """The three sources of kernel values: a formula, a user's function, and a precomputed matrix."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from jaxsmo.gram.remote import RemoteMatrix
 from jaxsmo.kernels import Kernel
 
 # A kernel object, or a function of two sets of rows that only the host can run.
-AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any]
+type AnyKernel = Kernel | Callable[[Any, Any], Any]
 
 # A caller's matrix counts as symmetric if it differs from its transpose by no more than this share
 # of its largest value, which allows for the rounding of float32 sums.

@@ -26,7 +26,7 @@ def renumbered(X: Matrix, vocabulary: Indices | None) -> Matrix:
     if vocabulary is None:
         return X
     place = np.searchsorted(vocabulary, X.indices[: X.nnz])
-    is_known = np.append(vocabulary, -1)[place] == X.indices[: X.nnz]
+    is_known = np.append(vocabulary, vocabulary.dtype.type(-1))[place] == X.indices[: X.nnz]
     entries = X.data[: X.nnz], np.where(is_known, place, len(vocabulary)), X.indptr
     return type(X)(entries, shape=(X.shape[0], len(vocabulary) + 1))
 

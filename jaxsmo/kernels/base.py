@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -11,13 +11,11 @@ from jax import Array
 from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.kernels.operations import dots, library
 
-K = TypeVar("K", bound="Kernel")
 # NumPy arrays give NumPy values, and JAX arrays give JAX values.
-V = TypeVar("V", bound=AnyArray)
 
 
 @dataclass_transform(field_specifiers=(dataclasses.field,))
-def kernel_class(cls: type[K]) -> type[K]:
+def kernel_class[K: "Kernel"](cls: type[K]) -> type[K]:
     """Make a `Kernel` subclass a dataclass and a pytree of its fields."""
     fields = dataclasses.fields(dataclasses.dataclass(cls))  # type: ignore[arg-type]
     if cls.__module__.startswith(f"{__package__}."):
@@ -48,12 +46,12 @@ class Kernel:
     # A value takes a term from each column, which costs far more than a matrix product does.
     is_termwise: ClassVar[bool] = False
 
-    def __call__(self, A: V, B: V) -> V:
+    def __call__[V: AnyArray](self, A: V, B: V) -> V:
         """Return the (a, b) kernel values between the rows of A (a, d) and B (b, d)."""
         dot: V = dots(A, B)
         return self.from_dots(dot, (A * A).sum(1)[:, None], (B * B).sum(1)[None, :])
 
-    def from_dots(self, dot: V, left: AnyArray, right: AnyArray) -> V:
+    def from_dots[V: AnyArray](self, dot: V, left: AnyArray, right: AnyArray) -> V:
         """Return the values from dot products and the squared norms of both sides."""
         raise NotImplementedError
 
@@ -76,7 +74,7 @@ class Kernel:
     def shift_invariant(self) -> bool:
         return self.is_stationary
 
-    def without_cancellation(self) -> "Kernel":
+    def without_cancellation(self) -> Kernel:
         """Return the same kernel by a slower formula that stays exact for far-flung rows."""
         return self
 
@@ -104,10 +102,10 @@ class Kernel:
                 setattr(self, name, value)
         return self
 
-    def __add__(self, other: "Kernel | float") -> "Sum":
+    def __add__(self, other: Kernel | float) -> Sum:
         return Sum(self, other if isinstance(other, Kernel) else Constant(other))
 
-    def __mul__(self, other: "Kernel | float") -> "Product":
+    def __mul__(self, other: Kernel | float) -> Product:
         return Product(self, other if isinstance(other, Kernel) else Constant(other))
 
     __radd__ = __add__

@@ -9,10 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import skl2onnx
 from onnx import helper
-from skl2onnx._parse import _parse_sklearn_classifier, _parse_sklearn_grid_search_cv
-from skl2onnx.common import _registration, data_types
 from sklearn import model_selection
 from sklearn.base import is_classifier, is_regressor
 from sklearn.utils.validation import check_is_fitted
@@ -22,7 +19,10 @@ from jaxsmo.files import words
 from jaxsmo.files.steps import Columns, Scaler
 from jaxsmo.onnx import steps, svm
 from jaxsmo.onnx.graph import OLDEST_OPSET, Graph, Tensor, joined
+from jaxsmo.onnx.library import skl2onnx
 from jaxsmo.search.grid import GridSearchCV
+
+_registration, data_types = skl2onnx.common._registration, skl2onnx.common.data_types
 
 # The operator whose outputs are shaped as the estimator's methods return them.
 _METHODS = "JaxsmoMethods"
@@ -135,7 +135,7 @@ def _parse_classifier(scope: Any, model: Any, inputs: Any, custom_parsers: Any =
     if not svm.has_probabilities(model) or svm.is_multilabel(model):
         # As for scikit-learn's SVMs, only probabilities are mapped from their classes.
         scope.add_options(id(model), {"zipmap": False})
-    return _parse_sklearn_classifier(scope, model, inputs, custom_parsers)
+    return skl2onnx._parse._parse_sklearn_classifier(scope, model, inputs, custom_parsers)
 
 
 def _type_svm(operator: Any) -> None:
@@ -275,7 +275,7 @@ def _register_all() -> None:
     _register(Columns, _type_step, _convert_columns, parser=_parse_columns)
     search = skl2onnx.get_model_alias(model_selection.GridSearchCV)
     skl2onnx._supported_operators.sklearn_operator_name_map[GridSearchCV] = search
-    skl2onnx.update_registered_parser(GridSearchCV, _parse_sklearn_grid_search_cv)
+    skl2onnx.update_registered_parser(GridSearchCV, skl2onnx._parse._parse_sklearn_grid_search_cv)
 
 
 _register_all()

@@ -76,7 +76,7 @@ def _inputs(first: Any, X: Any) -> dict[str, tuple[Any, int]]:
     return {"X": (object if is_text else _float_dtype(X.dtype), width)}
 
 
-def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto":
+def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> ModelProto:
     """Convert a fitted estimator, `Pipeline` or search. The first output is the prediction.
 
     The input is one float64 matrix, or for a model with text columns an (n, 1) input for each
@@ -87,8 +87,8 @@ def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> "ModelProto
         converters = imported("onnx.converters")
     except ImportError as error:
         raise ImportError(
-            "Exporting to ONNX needs skl2onnx, onnx and a scikit-learn that suits them. Run pip "
-            f'install ".[onnx]" in the jaxsmo source folder. ({error})'
+            'Exporting to ONNX needs skl2onnx and onnx. Run pip install ".[onnx]" in the jaxsmo '
+            f"source folder. ({error})"
         ) from error
     chain = list(_flattened(model))
     first, last = chain[0], chain[-1]

@@ -30,70 +30,70 @@ def element_type(dtype: Any) -> int:
 class Tensor:
     """A value in a graph. An operand that is not a tensor becomes a constant of this dtype."""
 
-    graph: "Graph"
+    graph: Graph
     name: str
     dtype: Any
 
-    def _like(self, value: Any) -> "Tensor":
+    def _like(self, value: Any) -> Tensor:
         return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
 
-    def op(self, kind: str, *others: Any, **attributes: Any) -> "Tensor":
+    def op(self, kind: str, *others: Any, **attributes: Any) -> Tensor:
         """Apply an operator whose operands and result all have this dtype."""
         return self.graph.node(kind, [self, *map(self._like, others)], self.dtype, **attributes)
 
-    def test(self, kind: str, *others: Any) -> "Tensor":
+    def test(self, kind: str, *others: Any) -> Tensor:
         """Apply an operator whose result is boolean."""
         return self.graph.node(kind, [self, *map(self._like, others)], np.bool_)
 
-    def indexed(self, kind: str, *indices: Any, **attributes: Any) -> "Tensor":
+    def indexed(self, kind: str, *indices: Any, **attributes: Any) -> Tensor:
         """Apply an operator whose other operands are whole numbers: axes, sizes or places."""
         operands = [
             i if isinstance(i, Tensor) else self.graph.constant(i, np.int64) for i in indices
         ]
         return self.graph.node(kind, [self, *operands], self.dtype, **attributes)
 
-    def __add__(self, other: Any) -> "Tensor":
+    def __add__(self, other: Any) -> Tensor:
         return self.op("Add", other)
 
-    def __sub__(self, other: Any) -> "Tensor":
+    def __sub__(self, other: Any) -> Tensor:
         return self.op("Sub", other)
 
-    def __rsub__(self, other: Any) -> "Tensor":
+    def __rsub__(self, other: Any) -> Tensor:
         return self._like(other) - self
 
-    def __mul__(self, other: Any) -> "Tensor":
+    def __mul__(self, other: Any) -> Tensor:
         return self.op("Mul", other)
 
-    def __truediv__(self, other: Any) -> "Tensor":
+    def __truediv__(self, other: Any) -> Tensor:
         return self.op("Div", other)
 
-    def __matmul__(self, other: Any) -> "Tensor":
+    def __matmul__(self, other: Any) -> Tensor:
         return self.op("MatMul", other)
 
-    def __neg__(self) -> "Tensor":
+    def __neg__(self) -> Tensor:
         return self.op("Neg")
 
-    def __abs__(self) -> "Tensor":
+    def __abs__(self) -> Tensor:
         return self.op("Abs")
 
-    def cast(self, dtype: Any) -> "Tensor":
+    def cast(self, dtype: Any) -> Tensor:
         return self if np.dtype(dtype) == self.dtype else self.always_cast(dtype)
 
-    def always_cast(self, dtype: Any) -> "Tensor":
+    def always_cast(self, dtype: Any) -> Tensor:
         return self.graph.node("Cast", [self], dtype, to=element_type(dtype))
 
-    def take(self, places: Any, axis: int = 1) -> "Tensor":
+    def take(self, places: Any, axis: int = 1) -> Tensor:
         return self.indexed("Gather", places, axis=axis)
 
-    def sum(self, axis: int = 1) -> "Tensor":
+    def sum(self, axis: int = 1) -> Tensor:
         """Add along an axis, which stays with length one."""
         return self.indexed("ReduceSum", [axis])
 
-    def argmax(self) -> "Tensor":
+    def argmax(self) -> Tensor:
         """Return the (n, 1) place of each row's first largest value."""
         return self.graph.node("ArgMax", [self], np.int64, axis=1)
 
-    def extended(self, columns: int, value: float = 0.0, rank: int = 2) -> "Tensor":
+    def extended(self, columns: int, value: float = 0.0, rank: int = 2) -> Tensor:
         """Add `columns` of a value at the end of the last axis. A negative count cuts some off."""
         if not columns:
             return self
@@ -101,18 +101,18 @@ class Tensor:
             "Pad", self.graph.constant([0] * (2 * rank - 1) + [columns], np.int64), value
         )
 
-    def split(self, sizes: Sequence[int]) -> list["Tensor"]:
+    def split(self, sizes: Sequence[int]) -> list[Tensor]:
         """Cut a matrix into blocks with these numbers of columns."""
         if len(sizes) == 1:
             return [self]
         operands = [self, self.graph.constant(sizes, np.int64)]
         return self.graph.nodes_of("Split", operands, [self.dtype] * len(sizes), axis=1)
 
-    def replaced(self, condition: "Tensor", value: Any) -> "Tensor":
+    def replaced(self, condition: Tensor, value: Any) -> Tensor:
         """Return `value` where the condition holds, and this tensor elsewhere."""
         return self.graph.node("Where", [condition, self._like(value), self], self.dtype)
 
-    def refusing(self, is_wrong: "Tensor", message: str) -> "Tensor":
+    def refusing(self, is_wrong: Tensor, message: str) -> Tensor:
         """Return this tensor, or have the runtime fail with a message if a scalar condition holds.
 
         ONNX has no assertion. An index out of range is an error, which quotes the node's name.

@@ -14,7 +14,7 @@ BOUNDARY: dict[str, Any] = {"color": INK, "linewidth": 1.3, "linestyle": "-"}
 MARGIN: dict[str, Any] = {"color": INK, "linewidth": 0.8, "linestyle": "--"}
 
 
-def axes(ax: "Axes | None") -> "Axes":
+def axes(ax: Axes | None) -> Axes:
     """Return `ax`, or else the axes of a new pyplot figure."""
     if ax is not None:
         return ax
@@ -39,27 +39,27 @@ def dot_area(count: int) -> float:
     return float(np.clip(4000 / count, 4, 22))
 
 
-def dots(ax: "Axes", points: Floats, area: float, label: str | None, **style: Any) -> None:
+def dots(ax: Axes, points: Floats, area: float, label: str | None, **style: Any) -> None:
     """Draw (k, 2) points with markers of this `area`."""
     style = {"linewidths": 0, "zorder": 2} | style
     ax.scatter(points[:, 0], points[:, 1], area, label=label, **style)
 
 
-def ring(ax: "Axes", points: Floats, area: float) -> None:
+def ring(ax: Axes, points: Floats, area: float) -> None:
     """Ring (k, 2) support vectors, round dots of this `area`."""
     if len(points):
         style: dict[str, Any] = {"facecolors": "none", "edgecolors": INK, "zorder": 3}
         dots(ax, points, 3.2 * area, "support vector", linewidths=area**0.5 / 6, **style)
 
 
-def finish(ax: "Axes", notes: list[str]) -> "Axes":
+def finish(ax: Axes, notes: list[str]) -> Axes:
     """Put the legend beside the axes, and what the reader must know above them."""
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small")
     annotate(ax, notes)
     return ax
 
 
-def annotate(ax: "Axes", notes: list[str]) -> None:
+def annotate(ax: Axes, notes: list[str]) -> None:
     """Write one note a line above the axes."""
     ax.set_title("\n".join(notes), loc="left", fontsize="small")
 

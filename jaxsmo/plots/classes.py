@@ -26,20 +26,20 @@ class _Grid(NamedTuple):
     up: Floats
 
     @classmethod
-    def round(cls, points: Floats) -> "_Grid":
+    def round(cls, points: Floats) -> _Grid:
         return cls(*(spanning(column, _RESOLUTION) for column in points.T))
 
     @property
     def points(self) -> Floats:
         return np.stack(np.meshgrid(*self), -1).reshape(-1, 2)
 
-    def shade(self, ax: "Axes", colours: Floats) -> None:
+    def shade(self, ax: Axes, colours: Floats) -> None:
         """Tint the plane with one RGBA colour for each point."""
         extent = (self.across[0], self.across[-1], self.up[0], self.up[-1])
         image = colours.reshape(_RESOLUTION, _RESOLUTION, 4)
         ax.imshow(image, extent=extent, origin="lower", aspect="auto", alpha=0.18)
 
-    def trace(self, ax: "Axes", values: Floats, level: float, style: dict[str, Any]) -> None:
+    def trace(self, ax: Axes, values: Floats, level: float, style: dict[str, Any]) -> None:
         """Draw the line where the points' `values` cross `level`, if they do."""
         if values.min() < level < values.max():
             plural: dict[str, Any] = {f"{name}s": [value] for name, value in style.items()}
@@ -67,7 +67,7 @@ def _leads(svm: Any, features: Any) -> Floats:
     return np.stack([side.min(1) for side in sides], 1)
 
 
-def _draw_regions(ax: "Axes", scene: Scene, grid: _Grid, colours: Floats) -> None:
+def _draw_regions(ax: Axes, scene: Scene, grid: _Grid, colours: Floats) -> None:
     svm, features = scene.svm, scene.at(grid.points)
     winners = _codes(svm, svm.predict(features))
     grid.shade(ax, colours[winners])
@@ -87,7 +87,7 @@ def _draw_regions(ax: "Axes", scene: Scene, grid: _Grid, colours: Floats) -> Non
     ax.plot([], [], label="margin", **canvas.MARGIN)
 
 
-def _by_score(ax: "Axes", scene: Scene) -> Floats:
+def _by_score(ax: Axes, scene: Scene) -> Floats:
     """Set up axes whose height is the decision value, and return the shown rows' places."""
     ax.axhline(0, label="boundary", **canvas.BOUNDARY)
     ax.set(xlabel="first principal component", ylabel="decision value")
@@ -95,7 +95,7 @@ def _by_score(ax: "Axes", scene: Scene) -> Floats:
     return np.stack([scene.components()[:, 0], scene.svm.decision_function(scene.features)], 1)
 
 
-def _by_components(ax: "Axes", scene: Scene, colours: Floats) -> Floats:
+def _by_components(ax: Axes, scene: Scene, colours: Floats) -> Floats:
     """Set up axes of two principal components, and return the shown rows' places."""
     points = scene.components()
     grid = _Grid.round(points)
@@ -106,7 +106,7 @@ def _by_components(ax: "Axes", scene: Scene, colours: Floats) -> Floats:
     return points
 
 
-def decision_boundary(model: Any, X: Any, y: Any, *, ax: "Axes | None" = None) -> "Axes":
+def decision_boundary(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a classifier's regions, margins and support vectors, with the rows of X by class.
 
     Only two numeric columns make a plane on which the model can be drawn. Otherwise two classes
@@ -138,7 +138,7 @@ def decision_boundary(model: Any, X: Any, y: Any, *, ax: "Axes | None" = None) -
     return canvas.finish(ax, scene.notes)
 
 
-def one_class_contour(model: Any, X: Any, *, ax: "Axes | None" = None) -> "Axes":
+def one_class_contour(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a one-class model's region, with the rows of X as inliers and outliers.
 
     Unless X is two numeric columns, the rows are drawn by their decision values.

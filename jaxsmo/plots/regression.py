@@ -29,7 +29,7 @@ def _half_width(scene: Scene, y: Floats) -> float | None:
     return float(np.abs(y - scene.predict_all())[scene.support].min())
 
 
-def regression_tube(model: Any, X: Any, y: Any, *, ax: "Axes | None" = None) -> "Axes":
+def regression_tube(model: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a regressor's curve, its tube and its support vectors.
 
     Unless X is one numeric column, each target is drawn against its prediction, where the curve

@@ -96,7 +96,7 @@ class Scene:
             values = _dense(self._X)
             # Categories that are written as numbers have nothing between them to draw.
             self.at(np.linspace(values.min(0), values.max(0), 8))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return None
         if not np.isfinite(values).all():
             return None

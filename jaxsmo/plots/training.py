@@ -17,7 +17,7 @@ _MOST_NUMBERED = 10
 _UNSET = "(unset)"
 
 
-def convergence(traces: Any, *, ax: "Axes | None" = None) -> "Axes":
+def convergence(traces: Any, *, ax: Axes | None = None) -> Axes:
     """Draw the KKT gap after each step of runs of `PairwiseSMO(record=True)`.
 
     `traces` is one run's state or its `trace`, or a dict of them by name.
@@ -62,7 +62,7 @@ def _metric(search: Any, results: Mapping[str, Any]) -> str:
     return str(refit if refit in names else names[0])
 
 
-def search_heatmap(search: Any, *, ax: "Axes | None" = None) -> "Axes":
+def search_heatmap(search: Any, *, ax: Axes | None = None) -> Axes:
     """Draw the mean test scores of a fitted search, or of its `cv_results_`, and box the best.
 
     The axes are two parameters that vary, C and gamma before any other. If more vary, a cell

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from jaxsmo._util.arrays import AnyArray
 from jaxsmo.kernels import Kernel, Product, Sum, is_built_in, kernel_class
@@ -45,7 +45,7 @@ class Closed(Kernel):
     parameters: list[AnyArray]
 
     def __call__(self, A: AnyArray, B: AnyArray) -> AnyArray:
-        function = jaxpr_as_fun(ClosedJaxpr(self.program, self.constants))
+        function = jaxpr_as_fun(self.program.with_consts(self.constants))
 
         def value(a: AnyArray, b: AnyArray) -> AnyArray:
             return function(*self.parameters, a[None], b[None])[0][0, 0]
@@ -63,4 +63,5 @@ def without_closures(kernel: Kernel, X: AnyArray) -> Kernel:
         traced = jax.make_jaxpr(lambda kernel, a, b: kernel(a, b))(kernel, X[:1], X[:1])
     if not any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         return kernel
-    return Closed(traced.jaxpr, list(map(jnp.asarray, traced.consts)), jax.tree.leaves(kernel))
+    constants = list(map(jnp.asarray, traced.consts))
+    return Closed(traced.with_consts([]), constants, jax.tree.leaves(kernel))

@@ -1,13 +1,11 @@
 """The one dual problem that every model reduces to."""
 
 from itertools import repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, namespace
-
-V = TypeVar("V", bound=AnyArray)
 
 
 class DualProblem(NamedTuple):
@@ -39,27 +37,27 @@ class DualProblem(NamedTuple):
         is_twice = is_twice and np.array_equal(self.sample[:half], self.sample[half:])
         return half if is_twice else len(self.sample)
 
-    def take(self, variables: Indices) -> "DualProblem":
+    def take(self, variables: Indices) -> DualProblem:
         """Return the problem restricted to some variables."""
         return self.through(lambda field: field.take(variables, axis=-1))
 
-    def pieces(self, spans: list[slice]) -> list["DualProblem"]:
+    def pieces(self, spans: list[slice]) -> list[DualProblem]:
         """Return views of some runs of the variables, as problems of their own."""
         vectors = [map(field.__getitem__, spans) for field in self[:6]]
         vectors[4] = map(self.groups.__getitem__, zip(repeat(...), spans))
         return list(map(DualProblem, *vectors, repeat(self.unit), repeat(self.margin_weights)))
 
-    def through(self, cut: Any) -> "DualProblem":
+    def through(self, cut: Any) -> DualProblem:
         """Apply `cut` to each field whose last axis is the variables."""
         return DualProblem._make([*map(cut, self[:6]), self.unit, self.margin_weights])
 
-    def scaled(self, factor: AnyArray) -> "DualProblem":
+    def scaled(self, factor: AnyArray) -> DualProblem:
         """Multiply C by `factor`."""
         return self._replace(
             lower=self.lower * factor, upper=self.upper * factor, start=self.start * factor
         )
 
-    def over(self, rows: Indices) -> "DualProblem":
+    def over(self, rows: Indices) -> DualProblem:
         """Renumber the samples: what was row i is now `rows[i]`."""
         return self._replace(sample=rows[self.sample])
 
@@ -93,7 +91,7 @@ def fill(capacity: AnyArray, total: AnyArray) -> AnyArray:
     return xp.where(after <= total + rounding, capacity, xp.where(left > rounding, left, 0))
 
 
-def make_feasible(problem: DualProblem, beta: V, sums: AnyArray = None) -> V:
+def make_feasible[V: AnyArray](problem: DualProblem, beta: V, sums: AnyArray = None) -> V:
     """Return a feasible point near `beta`, changing few variables. It takes NumPy or JAX arrays.
 
     The groups' (g,) `sums` are by default those of the problem's start.

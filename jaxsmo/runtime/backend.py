@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,8 +18,6 @@ from jaxsmo._util.memory import UNKNOWN_MEMORY, host_memory
 from jaxsmo._util.threads import core_count
 from jaxsmo.runtime.programs import program_for
 from jaxsmo.runtime.xla import cpu_options
-
-T = TypeVar("T")
 
 AXIS = "devices"
 SPLIT, COPIED = PartitionSpec(AXIS), PartitionSpec()  # type: ignore[no-untyped-call]
@@ -77,7 +75,7 @@ def _how_to_get(platform: Any) -> str:
 
 def is_device_set() -> bool:
     """Whether the caller has told JAX which device or platforms to use."""
-    return bool(jax.default_device.value or jax.config.jax_platforms)  # type: ignore[attr-defined]
+    return bool(jax.default_device.value or jax.config.jax_platforms)
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class Backend:
     platform: str
 
     @classmethod
-    def named(cls, platform: str | None = None, count: int = 1, holder: Any = None) -> "Backend":
+    def named(cls, platform: str | None = None, count: int = 1, holder: Any = None) -> Backend:
         """Find `count` devices (-1 for all) of `platform`; `None` means JAX's default.
 
         The device that is the `holder` of the data goes first, unless another platform is named.
@@ -112,7 +110,7 @@ class Backend:
         return cls(tuple(found if count == -1 else found[:count]), found[0].platform)
 
     @classmethod
-    def available(cls, platform: str | None, holder: Any = None) -> "Backend":
+    def available(cls, platform: str | None, holder: Any = None) -> Backend:
         """Like `named`, or else the default: a model trained on a GPU predicts without one."""
         try:
             return cls.named(platform, 1, holder)
@@ -135,7 +133,7 @@ class Backend:
     def has_float64(self) -> bool:
         return self.platform != "tpu"
 
-    def only(self, device: Any) -> "Backend":
+    def only(self, device: Any) -> Backend:
         return Backend((device,), self.platform)
 
     def sharding(self, *, is_split: bool) -> NamedSharding:
@@ -159,7 +157,7 @@ class Backend:
         return jax.jit(in_turn, compiler_options=cpu_options())
 
     @property
-    def precise(self) -> "Backend":
+    def precise(self) -> Backend:
         """Where float64 work goes: here, or to the host if this device has none."""
         return self if self.has_float64 else Backend.named("cpu")
 
@@ -191,7 +189,7 @@ class Backend:
         ):
             yield
 
-    def run(
+    def run[T](
         self, function: Callable[..., T], *arguments: Any, one_core: bool = False, **static: Any
     ) -> T:
         """Call `function` jitted, once compiled per shape and per value of the keywords.
@@ -226,7 +224,7 @@ class Backend:
         if len(spares) < self.search_threads:
             spares.append(array)
 
-    def put(self, tree: T) -> T:
+    def put[T](self, tree: T) -> T:
         """Move arrays to the device, keeping their dtype."""
         with self.scope():
             moved: T = jax.device_put(tree)

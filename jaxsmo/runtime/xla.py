@@ -9,7 +9,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,8 +17,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxsmo.kernels import Kernel
 from jaxsmo.kernels.termwise import SUMS_ARE_FUSED
-
-T = TypeVar("T")
 
 
 class Flag(NamedTuple):
@@ -74,7 +72,7 @@ def cpu_options(*, one_core: bool = False, short_vectors: bool = False) -> dict[
     return options
 
 
-def with_short_vectors(function: Callable[..., T]) -> Callable[..., T]:
+def with_short_vectors[T](function: Callable[..., T]) -> Callable[..., T]:
     """Mark a program whose arrays are mostly one or two vector registers long."""
     vars(function)["has_short_vectors"] = True
     return function
@@ -85,7 +83,7 @@ def _holds_kernel(argument: Any) -> bool:
     return any(isinstance(node, Kernel) for node in nodes)
 
 
-def _reading_kernels(function: Callable[..., T]) -> Callable[..., T]:
+def _reading_kernels[T](function: Callable[..., T]) -> Callable[..., T]:
     """Make a result depend on all of each argument that holds a kernel. No value changes.
 
     XLA aborts the process if a routine ignores an argument, as a constant kernel ignores its rows.
@@ -107,7 +105,7 @@ def _reading_kernels(function: Callable[..., T]) -> Callable[..., T]:
     return reading
 
 
-def as_one_routine(function: Callable[..., T]) -> Callable[..., T]:
+def as_one_routine[T](function: Callable[..., T]) -> Callable[..., T]:
     """Have a CPU compile `function`, loops and all, as one routine, within a `jitted` program.
 
     XLA does that by itself only for small loops, and otherwise dispatches each operation from a
@@ -127,7 +125,7 @@ def as_one_routine(function: Callable[..., T]) -> Callable[..., T]:
     return tagged
 
 
-def jitted(
+def jitted[T](
     function: Callable[..., T], is_cpu: bool, one_core: bool, **static: Any
 ) -> Callable[..., T]:
     """Return `function` under a new `jax.jit` with our options, and its `static` keywords bound."""

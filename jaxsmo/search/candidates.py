@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 from sklearn import get_config
 from sklearn.base import clone
@@ -16,13 +16,11 @@ from jaxsmo.estimators.catalogue import MODELS
 from jaxsmo.estimators.linear import BaseLinear
 from jaxsmo.runtime.backend import Backend
 
-T = TypeVar("T")
-
 # Parameters that change the dual problem, but neither the kernel nor how it is solved.
 _PROBLEM_PARAMETERS = ("C", "nu", "epsilon", "class_weight")
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Gather the items that have the same key, keeping their order."""
     groups = defaultdict(list)
     for item in items:
@@ -73,7 +71,7 @@ def _key(params: dict[str, Any], names: Iterable[str]) -> Hashable:
 def _can_batch(estimator: Any, model: BaseSVM | BaseLinear) -> bool:
     try:
         inputs.check_parameters(model)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False  # an ordinary fit will raise it
     if isinstance(model, BaseLinear):
         return True

@@ -109,7 +109,7 @@ def _scaled_table(pipeline: Pipeline, X: Any, fold: Fold) -> ScaledTable | None:
         table = ScaledTable(model, steps[0], X)
         expected = TransformedTable(pipeline, X, fold, {}, fold.test[:0]).X
         scaling, rows = table.scaling(fold.train), table.X[fold.train]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     rounding = table.epsilon * (np.abs(rows).max(0) + np.abs(scaling[0])) * scaling[1]
     is_same = np.abs(scaled(rows, scaling) - expected) <= _ROUNDINGS * rounding

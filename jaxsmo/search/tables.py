@@ -94,7 +94,7 @@ class Table:
         """Return the (2, d) shifts and factors that a fit on `rows` has yet to apply, if any."""
         return None
 
-    def scaled(self, scaling: Floats) -> "Table":
+    def scaled(self, scaling: Floats) -> Table:
         """Return the table that a fit with one of this table's scalings sees."""
         raise NotImplementedError
 

@@ -5,7 +5,7 @@ many problems together, and is sent their results.
 """
 
 from collections.abc import Generator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,9 +31,8 @@ class SolvedBlock(NamedTuple):
     matrix: Floats | None  # the block's kernel values, if it asked for them
 
 
-T = TypeVar("T")
 # A computation that yields requests for kernel work on its way to a result of type T.
-Requesting: TypeAlias = Generator[Request, Any, T]
+type Requesting[T] = Generator[Request, Any, T]
 
 
 class Products:

@@ -49,7 +49,7 @@ class Drift:
 
     def bounds(self) -> Floats:
         """Return the (m,) bound on each error's rounding, during a check."""
-        return self._safety * self._epsilon * self._held * self.scale
+        return np.asarray(self._safety * self._epsilon * self._held * self.scale)
 
     def recomputed(self, variables: Indices, correction: Floats) -> None:
         """Clear some variables, keeping the others' bounds well above the errors found."""

@@ -64,7 +64,7 @@ class _Attempts:
     steps: int = 0
     is_done: bool = False
 
-    def followed_by(self, problem: DualProblem, ratio: float) -> "_Attempts":
+    def followed_by(self, problem: DualProblem, ratio: float) -> _Attempts:
         """Start a problem from this solution. It has `ratio` times the C, or is of another fold."""
         last, end = self.problem, self.solution
         if end is None or end.status != Status.CONVERGED:

@@ -105,7 +105,7 @@ with atomic("out"):
 def test_a_killed_program_leaves_nothing(start, tmp_path):
     try:
         os.close(os.open(tmp_path, os.O_WRONLY | os.O_TMPFILE))
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         pytest.skip("needs files without names")
     assert start("-c", KILLED).returncode == -signal.SIGKILL
     assert not os.listdir(tmp_path)

@@ -15,7 +15,6 @@ from jaxsmo.qp import formulations
 from jaxsmo.qp.problem import stack
 from tests.gpu.compiling import holds_kernel
 
-needs_0_11 = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
 forms = pytest.mark.parametrize(
     ("groups", "has_tol", "dtype"),
     [(1, False, "float32"), (1, True, "float64"), (2, False, "float64"), (2, True, "float32")],
@@ -46,7 +45,6 @@ def lowered(blocks, card):
     return jax.jit(partial(solve_blocks, inner="launched")).lower(placed(blocks, mesh_of(card)))
 
 
-@needs_0_11
 @forms
 def test_the_interpreted_kernel_takes_the_plain_loops_steps(groups, has_tol, dtype):
     blocks = working_sets(groups, has_tol, dtype)
@@ -63,7 +61,6 @@ def test_the_kernel_compiles_for_an_h100(groups, has_tol, dtype):
     assert holds_kernel(lowered(working_sets(groups, has_tol, dtype), H100))
 
 
-@needs_0_11
 def test_the_kernel_compiles_for_an_attached_a100(monkeypatch):
     # Mosaic reads the capability from an attached card, and otherwise assumes Hopper's.
     monkeypatch.setattr("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: A100.capability)

@@ -4,7 +4,6 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import onnx
@@ -84,10 +83,10 @@ def test_a_range_file_is_refused(capsys):
     assert not Path("out.onnx").exists()
 
 
-@pytest.mark.parametrize("stand_in", [None, ModuleType("another_version")])
-def test_a_missing_or_unsuitable_extra_is_named(stand_in, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "skl2onnx._parse", stand_in)
-    monkeypatch.delitem(sys.modules, "jaxsmo.onnx.converters", raising=False)
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "skl2onnx", None)
+    for module in ("converters", "library"):
+        monkeypatch.delitem(sys.modules, f"jaxsmo.onnx.{module}", raising=False)
     assert run("export model out.onnx") == 1
     assert re.fullmatch(r"jaxsmo: error: .*needs skl2onnx.*\[onnx\].*\n", capsys.readouterr().err)
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import skl2onnx
 from sklearn import ensemble, model_selection, multiclass, preprocessing
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
@@ -15,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 
 from jaxsmo import SVC, SVR, GridSearchCV, LinearSVC, LinearSVR, OneClassSVM, to_onnx
 from jaxsmo.files.steps import Columns, Scaler
+from jaxsmo.onnx.converters import skl2onnx
 from tests.onnx.serving import assert_agrees, blobs, served, session_of
 
 X, y, T = blobs()

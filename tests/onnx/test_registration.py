@@ -17,7 +17,14 @@ def run_python(script):
 
 
 def test_one_import_lets_skl2onnx_know_our_models():
-    run_python(f"import skl2onnx, jaxsmo.onnx.converters; {REGISTERED}")
+    run_python(f"import jaxsmo.onnx.converters, skl2onnx; {REGISTERED}")
+
+
+def test_scikit_learn_is_left_as_it_was():
+    run_python(
+        "from sklearn import linear_model; before = dir(linear_model);"
+        "import jaxsmo.onnx.converters; assert dir(linear_model) == before"
+    )
 
 
 def test_only_a_conversion_imports_onnx():

@@ -98,8 +98,9 @@ def test_programs_are_sound_for_the_platform(monkeypatch, device):
     lines = [line for text in programs.values() for line in text.splitlines()]
     products = [line for line in lines if "dot_general " in line]
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
-    # On a real card, the inner loop is a call of our own kernel.
-    calls = [line for line in lines if "custom_call" in line and "mosaic_gpu" not in line]
+    # On a real card, the inner loop is a call of our own kernel. XLA itself allocates buffers.
+    allowed = re.compile("mosaic_gpu|@AllocateBuffer")
+    calls = [line for line in lines if "custom_call" in line and not allowed.search(line)]
     assert not calls and not any("callback" in line for line in lines)
     for (name, *_), text in programs.items():
         assert device == "gpu" or not re.search(r"[x<]f64", text), name

@@ -162,7 +162,8 @@ class CachedGram(SquareGram):
         with np.errstate(all="ignore"):  # the tail of the last page is never filled or used
             for pages, result in results:
                 total[pages] += np.asarray(result)[: len(pages)]
-        return total.ravel()[places]
+        sums: Floats = total.ravel()[places]
+        return sums
 
     def times(self, product: MatVec) -> Floats:
         return self.times_each([product])[0]

@@ -48,7 +48,7 @@ class SparseOperand(NamedTuple):
     squares: AnyArray  # (r,)
     used: AnyArray  # () the rows that are not padding
 
-    def dots(self, right: "SpreadOperand") -> Array:
+    def dots(self, right: SpreadOperand) -> Array:
         """Return the (c, r) dot products."""
         return _dots_in_turn(self, right)
 

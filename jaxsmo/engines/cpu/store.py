@@ -37,7 +37,7 @@ class ComputedRows(NamedTuple):
     squares: AnyArray = None  # (SIDE,)
     columns: AnyArray = None  # (SIDE / WINDOW, d, WINDOW)
 
-    def prepared(self, span: Windowed) -> "ComputedRows":
+    def prepared(self, span: Windowed) -> ComputedRows:
         """Add the forms in which the span's rows are read."""
 
         def turn(cut: Window, columns: Array) -> AnyArray:
@@ -66,7 +66,7 @@ class CachedRows(NamedTuple):
     starts: AnyArray  # (SIDE,)
     places: AnyArray  # (SIDE,)
 
-    def prepared(self, span: Windowed) -> "CachedRows":
+    def prepared(self, span: Windowed) -> CachedRows:
         return self
 
     def _read(self, index: Array) -> Array:

@@ -182,7 +182,7 @@ class Sweeps:
 
     def clearance(self, variables: Indices) -> Floats:
         """Return how far each one's score was from moving its β off zero, in any problem."""
-        return np.asarray(self._state.records)[:, _CLEARANCE][variables]
+        return np.asarray(np.asarray(self._state.records)[variables, _CLEARANCE])
 
     def read(self, weights: Floats, beta: Floats) -> None:
         """Copy the state into (p, d) and (p, m) arrays."""

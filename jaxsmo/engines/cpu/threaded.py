@@ -1,7 +1,6 @@
 """Products of sparse rows on a CPU. A tile's program keeps to one core, so threads share them."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,15 +10,15 @@ from jaxsmo.engines.tiled import TiledGram
 from jaxsmo.gram.base import MatVec
 from jaxsmo.gram.external import weighed
 
-T = TypeVar("T")
-
 
 class SparseGram(TiledGram):
     """A `TiledGram` of `SparseRows`. No result depends on the number of threads."""
 
     is_threaded = True
 
-    def _by_column_tile(self, work: Callable[[slice], T], columns: int, rows: int) -> Iterator[T]:
+    def _by_column_tile[T](
+        self, work: Callable[[slice], T], columns: int, rows: int
+    ) -> Iterator[T]:
         pieces = slices(columns, self.right.column_tiles[-1])
         return side_by_side(work, pieces, self._threads(columns * rows))
 

@@ -60,7 +60,9 @@ class WideGram(TiledGram):
         out, weights = np.zeros((len(rows), *weights.shape[1:])), weights.astype(self.dtype)
         down, across = (slices(len(index), external.TILE) for index in (rows, columns))
         for strip in self._strips(max(len(rows), len(columns))) if across else ():
-            w = sum(self.right.strip(columns[items], strip).T @ weights[items] for items in across)
+            w: AnyArray = sum(
+                self.right.strip(columns[items], strip).T @ weights[items] for items in across
+            )
             for part in down:
                 out[part] += self.left.strip(rows[part], strip) @ w
         return out

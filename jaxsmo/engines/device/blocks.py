@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,8 @@ from jaxsmo.core.loops import Paired, Vectors, at, each, into_one_batch
 from jaxsmo.qp import formulations
 from jaxsmo.qp.problem import DualProblem, stack
 
-T = TypeVar("T")
-
 # The inner loop is tested after every step, or after every run of steps, or is one GPU kernel.
-Inner: TypeAlias = Literal["tested", "counted", "launched"]
+type Inner = Literal["tested", "counted", "launched"]
 
 
 class Blocks(NamedTuple):
@@ -40,7 +38,7 @@ class _Counted(Vectors):
     XLA needs no test in a loop of a fixed count.
     """
 
-    def repeat(
+    def repeat[T](
         self, body: Callable[[T], T], state: T, goes_on: Callable[[T], Array], most: int
     ) -> T:
         def guarded(_: Array, old: T) -> T:
@@ -88,8 +86,8 @@ def _trial() -> Blocks:
     x = np.linspace(-3, 3, 256)
     y = np.where(np.sin(3 * x) + np.cos(40 * x) > 0, 1.0, -1.0)
     problem = formulations.nu_svc(y, np.ones(len(x)), 0.6)
-    K = np.exp(-((x[:, None] - x) ** 2) * 20)
-    K, errors = (array[None].astype(np.float32) for array in (K, -K @ problem.start))
+    exact = np.exp(-((x[:, None] - x) ** 2) * 20)
+    K, errors = (array[None].astype(np.float32) for array in (exact, -exact @ problem.start))
     goal = Goal(None, np.full(1, 1e-3, np.float32), np.full(1, 20_000, np.int32))
     return Blocks(K, stack([problem], 1, len(x), np.float64), errors, goal)
 

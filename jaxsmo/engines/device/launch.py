@@ -37,8 +37,7 @@ class _Registers(Vectors):
         self._constants: list[tuple[Array, Any]] = []
 
     def load(self, reference: Any) -> Array:
-        whole = [()] if jax.__version_info__ < (0, 11) else []
-        vector: Array = plgpu.load(reference, *whole, layout=self._layout, optimized=False)
+        vector: Array = plgpu.load(reference, layout=self._layout, optimized=False)
         return vector
 
     def constant(self, reference: Any) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,8 +16,6 @@ from jaxsmo.gram.design import Design, Moments, column_sums
 from jaxsmo.gram.remote import DeviceMatrix, row_moments
 from jaxsmo.gram.segments import Segments, Spread
 from jaxsmo.runtime.backend import Backend
-
-T = TypeVar("T")
 
 
 class _Sparse(NamedTuple):
@@ -37,7 +35,7 @@ class _Transposed(NamedTuple):
     T: Array
 
 
-def _narrowed(tree: T, *, dtype: Any) -> T:
+def _narrowed[T](tree: T, *, dtype: Any) -> T:
     narrowed: T = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, tree)
     return narrowed
 
@@ -120,5 +118,5 @@ class DeviceLinearEngine(LinearEngine):
     def weights(self, theta: Any) -> Floats:
         return np.delete(np.asarray(theta), slice(self._X.shape[1], self._shape[1]), axis=-1)
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return self._backend.run(function, *arguments)

@@ -1,7 +1,7 @@
 """Spreads the engine over several devices: by problem, or by the rows of the kernel matrix."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jax.sharding import Mesh
 
 from jaxsmo.engines.device.values import Computed, Dense, Times, evaluate, rows_of, times
 from jaxsmo.runtime.backend import AXIS, COPIED, SPLIT
-
-T = TypeVar("T")
 
 
 class ByRows(NamedTuple):
@@ -63,7 +61,7 @@ def _specs(values: Any) -> Any:
     return ByRows(specs.own._replace(table=table))
 
 
-def on_devices(function: Callable[..., T], mesh: Mesh | None, values: Any, *batched: Any) -> T:
+def on_devices[T](function: Callable[..., T], mesh: Mesh | None, values: Any, *batched: Any) -> T:
     """Call `function(values, *batched)`, where `values` is a tuple of `Values`.
 
     Unless those are `ByRows`, each device takes its share of the first axis of the other arguments,

@@ -13,8 +13,8 @@ from jaxsmo.engines.tuning import ACCELERATOR, CPU, Tuning
 # Set to anything but "0", this keeps the inner loop in plain XLA on every card.
 PLAIN_LOOP = "JAXSMO_PLAIN_LOOP"
 # The compute capabilities that the kernel is known to compile for. Below them it aborts the process
-# in LLVM, and JAX 0.10 gives every kernel an instruction that came with 9.0.
-_OLDEST, _NEWEST = 8.0 if jax.__version_info__ >= (0, 11) else 9.0, 12.0
+# in LLVM.
+_OLDEST, _NEWEST = 8.0, 12.0
 # A card that is only described shows nothing but its name, and Mosaic then assumes a Hopper.
 _HOPPERS = re.compile(r"\bG?H(20|[128]00)\b")
 

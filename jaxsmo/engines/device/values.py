@@ -52,14 +52,14 @@ class Dense(NamedTuple):
     squares: Array  # (n,)
 
     @classmethod
-    def of(cls, rows: Array) -> "Dense":
+    def of(cls, rows: Array) -> Dense:
         return cls(rows, (rows * rows).sum(1))
 
     @property
     def dtype(self) -> Any:
         return self.rows.dtype
 
-    def take(self, index: Array) -> "Dense":
+    def take(self, index: Array) -> Dense:
         return Dense(rows_of(self.rows, index), rows_of(self.squares, index))
 
 

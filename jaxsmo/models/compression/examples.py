@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse, row_squares
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, row_squares
 from jaxsmo.models import multiclass
 from jaxsmo.models.expansion import Expansion
 
@@ -72,7 +72,8 @@ def _blends(X: Matrix, count: int, generator: np.random.Generator) -> Matrix:
         dots = rows @ partners.T
         distances = squares[others] - 2 * (dots.toarray() if is_sparse(dots) else dots)
         distances[own[:, None] == others] = np.inf
-        changes, shares = partners[distances.argmin(1)] - rows, generator.random((_PARTNERS, 1))
+        changes = partners[distances.argmin(1)] - rows
+        shares: AnyArray = generator.random((_PARTNERS, 1))
         values = changes
         if is_sparse(X):
             values, shares = changes.data, shares.repeat(np.diff(changes.indptr))
@@ -102,7 +103,7 @@ class Examples:
         X: Matrix,
         device: str | None,
         generator: np.random.Generator,
-    ) -> "Examples":
+    ) -> Examples:
         """Score the rows of X, and blends of them."""
         count = min(_BLENDS, 1 + _BLEND_VALUES * X.shape[0] // max(X.size, 1))
         X = _stacked([X, _blends(X, count, generator)])
@@ -123,7 +124,7 @@ class Examples:
     @classmethod
     def _by_pairs(
         cls, original: Expansion, classes: int, X: Matrix, device: str | None
-    ) -> "Examples":
+    ) -> Examples:
         pairs = np.stack([multiclass.pairs_of(label, classes) for label in range(classes)])
 
         def own_pairs(scores: Floats) -> Floats:

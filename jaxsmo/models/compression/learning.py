@@ -123,7 +123,9 @@ class Learner:
 
     def _reduced(self, vectors: Floats) -> Reduced | None:
         """Solve for the vectors' weights. Return `None` if anything has overflowed."""
-        examples, matrices, right = self._examples, 0.0, 0.0
+        examples = self._examples
+        matrices: AnyArray = 0.0
+        right: AnyArray = 0.0
         for _ in range(_FINAL_BATCHES):
             batch = self._batch(vectors)[0]
             part = self._backend.run(programs.normal_equations, self._layout, vectors, batch)

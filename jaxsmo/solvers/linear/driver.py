@@ -7,7 +7,7 @@ method would, that takes over from where they are, for one problem at a time.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from jaxsmo._util.threads import raise_if_cancelled
 from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.solvers.linear.objective import Problems
 from jaxsmo.solvers.linear.stages import Stages
-
-T = TypeVar("T")
 
 # The most columns for which Hessians are formed. One then takes 130 MB.
 WIDEST_HESSIAN = 4096
@@ -30,7 +28,7 @@ _TRIFLE = 1e6
 _SAMPLED_PER_COLUMN, _SAMPLED, _SAMPLE_ITERATIONS = 32, 1024, 3
 
 
-class StoppingRule(Protocol[T]):
+class StoppingRule[T](Protocol):
     """Says when a problem is solved. `numbers` are the places in the batch of those still open."""
 
     # About how many steps of conjugate gradients a well scaled problem needs.
@@ -68,7 +66,7 @@ def batches(count: int, most: int, threads: int) -> Iterator[slice]:
     return (slice(first, min(first + size, count)) for first in range(0, count, size))
 
 
-def _iterate(
+def _iterate[T](
     stages: Stages, rule: StoppingRule[T], numbers: Indices, most_steps: float, ends: dict[int, T]
 ) -> dict[int, Floats]:
     """Add to `ends` until all the problems are there, or the steps run out. Return the rest's θ."""
@@ -109,7 +107,7 @@ def _from_sample(engine: LinearEngine, problem: Problems) -> Floats:
     return np.asarray(stages.point.theta)
 
 
-def solve(
+def solve[T](
     engine: LinearEngine, problems: Problems, theta: Floats, rule: StoppingRule[T]
 ) -> list[T]:
     """Solve a batch from the (p, d + g) weights `theta`."""

@@ -34,10 +34,10 @@ class Problems:
     penalty: AnyArray  # (d + g,) zero for an offset whose group's sum is fixed
     is_squared: bool = field(metadata={"static": True})
 
-    def take(self, chosen: Any) -> "Problems":
+    def take(self, chosen: Any) -> Problems:
         return replace(self.placed(lambda part: part[chosen], np.asarray), sums=self.sums[chosen])
 
-    def placed(self, variables: Callable[[Any], Any], weights: Callable[[Any], Any]) -> "Problems":
+    def placed(self, variables: Callable[[Any], Any], weights: Callable[[Any], Any]) -> Problems:
         """Apply one function to each field over the variables, and another to those over θ."""
         own = {
             name: variables(getattr(self, name)) for name in ("target", "lower", "upper", "cost")

@@ -6,15 +6,13 @@ that each problem has is a (p, 1) column.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jax import lax
 
 from jaxsmo._util.arrays import AnyArray, namespace
 from jaxsmo.gram.design import Design, dot
-
-T = TypeVar("T", bound=tuple[Any, ...])
 
 # A line search ends when only this share of the slope is left, or after so many trials.
 _FLAT, _TRIALS = 0.1, 40
@@ -23,7 +21,9 @@ _FLAT, _TRIALS = 0.1, 40
 MOST_STEPS, _REDUCTION = 60, 1e-4
 
 
-def _while(goes_on: Callable[[T], AnyArray], body: Callable[[T], T], state: T) -> T:
+def _while[T: tuple[Any, ...]](
+    goes_on: Callable[[T], AnyArray], body: Callable[[T], T], state: T
+) -> T:
     if namespace(state[0]) is not np:
         return lax.while_loop(goes_on, body, state)
     while goes_on(state):
@@ -40,7 +40,7 @@ class Ramps(NamedTuple):
     lower: AnyArray
     upper: AnyArray
 
-    def pushed(self, push: AnyArray) -> "Ramps":
+    def pushed(self, push: AnyArray) -> Ramps:
         xp = namespace(push)  # NumPy's `clip` takes three times as long
         return Ramps(xp.minimum(xp.maximum(push, self.lower), self.upper), push, *self[2:])
 

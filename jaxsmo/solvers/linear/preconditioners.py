@@ -30,7 +30,7 @@ class MeanAndDiagonal(NamedTuple):
     correction: AnyArray  # (p, d + g) of Sherman and Morrison's formula
 
     @classmethod
-    def of(cls, moments: Moments, penalty: AnyArray, ramps: Ramps) -> "MeanAndDiagonal":
+    def of(cls, moments: Moments, penalty: AnyArray, ramps: Ramps) -> MeanAndDiagonal:
         total = (ramps.stiffness * ramps.is_free).sum(1, keepdims=True)
         mean, variance = (part.astype(total.dtype) for part in moments[:2])
         inverse = 1 / (penalty + (penalty == 0) + _VARIANCE_SHARE * total * variance)
