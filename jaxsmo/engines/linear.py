@@ -14,6 +14,7 @@ from jaxsmo._util.arrays import Floats, is_sparse, row_squares
 from jaxsmo._util.threads import free_cores
 from jaxsmo.engines.cpu.sweeps import SweptRows
 from jaxsmo.engines.tuning import CPU_LINEAR
+from jaxsmo.gram.centres import evenly_spaced
 from jaxsmo.gram.design import Design, Moments, column_sums
 from jaxsmo.gram.precision import FLOAT32_RANGE
 from jaxsmo.runtime.backend import HOST
@@ -22,7 +23,7 @@ from jaxsmo.runtime.backend import HOST
 _FEW_ROWS = 0.8
 # Sums are updated, and not computed afresh, if at most this share of the variables has changed.
 _FEW_CHANGES = 0.125
-# Dense rows that estimate the variance.
+# Rows that estimate the variance.
 _SAMPLED_ROWS = 256
 
 
@@ -51,10 +52,12 @@ class LinearEngine:
 
     @cached_property
     def variance(self) -> float:
-        """The sum of the columns' variances, roughly and without a pass over dense rows."""
-        if self.is_sparse:
-            return float(self.moments.variance.sum())
-        return float(self.exact.X[:: max(len(self.exact.X) // _SAMPLED_ROWS, 1)].var(0).sum())
+        """The sum of the columns' variances, roughly, from a sample of the rows."""
+        rows = evenly_spaced(self.exact.X, _SAMPLED_ROWS)
+        if not self.is_sparse:
+            return float(rows.var(0).sum())
+        mean, square = column_sums(rows, np.full(rows.shape[0], 1 / rows.shape[0]))
+        return float(np.maximum(square - mean**2, 0).sum())
 
     @cached_property
     def squares(self) -> Floats:

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, namespace
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, namespace, slices
+from jaxsmo.gram.sparse import entries_of
 
 # Values of a dense matrix that are converted at a time, so that they stay in the cache.
 _CHUNK_VALUES = 1 << 16
 # A row is long if its square is more than this many times the median.
 _LONG_ROW = 4.0
+# OpenBLAS keeps a dot product of up to so many values on one thread.
+_LONG_VECTOR = 10_000
 
 
 def in_dtype(X: Matrix, dtype: Any) -> Matrix:
@@ -22,7 +25,7 @@ def in_dtype(X: Matrix, dtype: Any) -> Matrix:
 
 def dot(left: AnyArray, right: AnyArray) -> AnyArray:
     """Return the dot products along the last axis, which stays with a length of one."""
-    if isinstance(left, np.ndarray) and left.dtype == np.float64:
+    if isinstance(left, np.ndarray) and left.dtype == np.float64 and left.shape[-1] > _LONG_VECTOR:
         # BLAS would share a long one among its threads, which then compete with ours.
         return np.einsum("...i,...i->...", left, right)[..., None]
     return namespace(left).vecdot(left, right)[..., None]
@@ -84,18 +87,28 @@ class Design(NamedTuple):
         rows = self.X[variables % self.X.shape[0]]
         return Design.of(rows, self.groups[:, variables], self.centre)
 
+    def _rows(self, variables: Indices) -> Floats:
+        """Return some variables' rows of A, dense."""
+        (count, width), X = self.X.shape, self.X
+        A, rows = np.zeros((len(variables), width + len(self.groups))), variables % count
+        if is_sparse(X):  # SciPy's indexing costs more than all the rest of a Newton step.
+            starts = X.indptr[rows]
+            owner, places = entries_of(starts, X.indptr[rows + 1] - starts)
+            A.put(owner * A.shape[1] + X.indices[places], X.data[places])
+        else:
+            A[:, :width] = X[rows]
+        if self.centre is not None:
+            moved = np.flatnonzero(self.centre) if is_sparse(X) else slice(width)
+            A[:, moved] -= self.centre[moved]
+        A[:, width:] = self.groups[:, variables].T
+        return A
+
     def outer_sum(self, variables: Indices, weights: Floats) -> Floats:
         """Return the sum of some rows' outer products with themselves, for (m,) `weights`."""
-        width = self.X.shape[1]
-        total = np.zeros((size := width + len(self.groups), size))
-        step = max(_CHUNK_VALUES // size, 4 * size)
-        for start in range(0, len(variables), step):
-            X, _, groups, centre = self.take(some := variables[start : start + step])
-            X = X.toarray() if is_sparse(X) else X
-            A = np.empty((len(some), size))
-            np.subtract(X, 0 if centre is None else centre, out=A[:, :width])
-            A[:, width:] = groups.T
-            A *= np.sqrt(weights[some, None])
+        total = np.zeros((size := self.X.shape[1] + len(self.groups), size))
+        for part in slices(len(variables), max(_CHUNK_VALUES // size, 4 * size)):
+            A = self._rows(variables[part])
+            A *= np.sqrt(weights[variables[part], None])
             total += A.T @ A
         return total
 

@@ -1,11 +1,16 @@
 """Other views of a CSR matrix: as dense rows, and with its columns renumbered."""
 
 import numpy as np
+from scipy import sparse
 
-from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse
+from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse, slices
 
 # Past this share of columns in use, dropping the others saves less than it costs.
 _MOSTLY_USED = 0.75
+# The same holds for up to so many columns, however few are in use.
+_FEW_COLUMNS = 128
+# So many dense values are compressed at a time, so that they stay in the processor's cache.
+_CHUNK_VALUES = 1 << 18
 
 
 class Densified:
@@ -33,7 +38,7 @@ def renumbered(X: Matrix, vocabulary: Indices | None) -> Matrix:
 
 def without_empty_columns(X: Matrix) -> tuple[Matrix, Indices | slice]:
     """Return X with only the columns that it uses, if that drops many, and which those are."""
-    if not is_sparse(X):
+    if not is_sparse(X) or X.shape[1] <= _FEW_COLUMNS:
         return X, slice(None)
     if X.shape[1] <= X.nnz:
         is_used = np.zeros(X.shape[1], bool)
@@ -45,3 +50,23 @@ def without_empty_columns(X: Matrix) -> tuple[Matrix, Indices | slice]:
         used, places = np.unique(np.append(X.indices, np.int32(0)), return_inverse=True)
     entries = X.data, places[: len(X.data)].astype(X.indptr.dtype), X.indptr
     return type(X)(entries, (X.shape[0], len(used))), used
+
+
+def entries_of(starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
+    """Return the row of each non-zero in some CSR rows, counted among those, and its place."""
+    owner = np.repeat(np.arange(len(starts)), lengths)
+    return owner, np.arange(len(owner)) + (starts - (lengths.cumsum() - lengths))[owner]
+
+
+def compressed(X: Floats) -> Matrix:
+    """Return dense rows as a CSR matrix, several times as fast as SciPy's constructor."""
+    width, parts = X.shape[1], []
+    for rows in slices(len(X), max(_CHUNK_VALUES // width, 1)):
+        places = np.flatnonzero(X[rows] != 0)
+        owners = places // width
+        lengths = np.bincount(owners, minlength=rows.stop - rows.start)
+        parts.append((X[rows].take(places), (places - owners * width).astype(np.int32), lengths))
+    data, columns, lengths = map(np.concatenate, zip(*parts, strict=True))
+    pointers = np.cumulative_sum(lengths, include_initial=True)
+    index = sparse.get_index_dtype(maxval=len(data))
+    return sparse.csr_array((data, columns, pointers.astype(index)), X.shape)

@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxsmo._util.arrays import Floats, Indices, Matrix, bucket, is_sparse, row_count, select
+from jaxsmo._util.arrays import (
+    Floats,
+    Indices,
+    Matrix,
+    bucket,
+    is_sparse,
+    row_count,
+    select,
+    slices,
+)
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo.engines.cpu.sparse import in_faster_form
@@ -30,6 +39,8 @@ from jaxsmo.runtime.backend import Backend, require_xla
 
 # At most so many scores, or input values, are handled at a time.
 _CHUNK_VALUES = 1 << 23
+# So many values of the support vectors are centred at a time.
+_CENTRED_VALUES = 1 << 17
 # A float32 score is taken to be off by at most this many epsilons of the sum of its terms' sizes.
 _SAFETY = 4.0
 # A row whose squared norm is below this may have underflowed in float32.
@@ -92,7 +103,14 @@ class Expansion:
         """The linear kernel's (p, d) weights of the columns."""
         vectors = in_faster_form(self.vectors)
         centre = find_centre(vectors) if self.is_balanced and row_count(vectors) else None
-        return self.weights @ centred(vectors[:], centre)
+        if centre is None or is_sparse(vectors):
+            return self.weights @ centred(vectors[:], centre)
+        # In pieces, so that the centred rows stay in the processor's cache.
+        weights = self.weights.tocsc()
+        pieces = slices(
+            row_count(vectors), max(_CENTRED_VALUES // len(centre), len(self.intercept))
+        )
+        return sum(weights[:, some] @ (vectors[some] - centre) for some in pieces)
 
     @cached_property
     def _coef_by_column(self) -> Matrix:

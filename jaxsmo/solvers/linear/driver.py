@@ -25,7 +25,7 @@ _OUTER_PRODUCTS, _FACTORS, _MULTIPLY_ADD = 2.0, 20, 0.03
 # Below this many multiply-adds for a Hessian, Newton's method is as quick and more exact.
 _TRIFLE = 1e6
 # Newton's method starts from a sample of this many variables for each column, and at least.
-_SAMPLED_PER_COLUMN, _SAMPLED, _SAMPLE_ITERATIONS = 32, 1024, 3
+_SAMPLED_PER_COLUMN, _SAMPLED, _SAMPLE_ITERATIONS = 16, 1024, 3
 
 
 class StoppingRule[T](Protocol):

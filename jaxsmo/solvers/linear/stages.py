@@ -31,11 +31,14 @@ _NARROWING, _FAST = (0.5, 0.25), 0.03
 _NARROWEST = 1e-8
 # A stage ends when its decrement is this share of the penalty on the distance from the anchor,
 # which is expected to fall to the second share in the next.
-_SETTLED, _NEXT = 0.7, 0.1
+_SETTLED, _NEXT = 0.7, (0.1, 0.005)
 # A problem that needs more iterations than this is too ill-conditioned to gain from float32.
 _FLOAT32_ITERATIONS = 20
 # A step of at least this length was not spoilt by the rows that were left out.
 _WHOLE = 0.7
+# Newton's method works on all the rows within so many widths of the margin. Fewer would hardly
+# make a step cheaper, and would often spoil it.
+_LEAST_REACH = 4
 
 
 def _steps(
@@ -81,7 +84,7 @@ class Stages:
         self._active, self._is_slow = ActiveSet(len(theta)), False
         self._enough = self._last_distance = np.zeros_like(self._width)
         self.summed: tuple[Floats, Floats] | None = None
-        self._measure_slack()
+        self._measured_at: objective.Point | None = None
         self._measure_slopes()
 
     @property
@@ -97,9 +100,20 @@ class Stages:
         """The problems whose squared loss is wide enough by itself, so that they need no anchor."""
         return np.asarray(self._width * self._most_excess <= self.problems.is_squared / 2)
 
-    def _measure_slack(self) -> None:
-        ends = self.engine.run(objective.objective_and_slack, self.problems, self.point)
-        self.objective, self.slack = map(np.asarray, ends)
+    def _measured(self) -> list[Floats]:
+        # Only some stopping rules read these, so they are computed on demand.
+        if self._measured_at is not self.point:
+            ends = self.engine.run(objective.objective_and_slack, self.problems, self.point)
+            self._measures, self._measured_at = [*map(np.asarray, ends)], self.point
+        return self._measures
+
+    @property
+    def objective(self) -> Floats:
+        return self._measured()[0]
+
+    @property
+    def slack(self) -> Floats:
+        return self._measured()[1]
 
     def _measure_slopes(self) -> None:
         engine, beta = self.engine, self.point.ramps.beta
@@ -111,13 +125,15 @@ class Stages:
     def keep(self, chosen: Mask) -> None:
         """Drop the other problems, which are finished."""
         self.problems, self._active.reach = self.problems.take(chosen), self._active.reach[chosen]
-        own = ("point", "objective", "slack", "residual", "_width", "_narrowest", "_slopes")
+        own = ("point", "residual", "_width", "_narrowest", "_slopes")
         for name in (*own, "summed", "_enough", "_last_distance"):
             setattr(self, name, jax.tree.map(lambda part: part[chosen], getattr(self, name)))
 
     def _active_part(self) -> tuple[Design, Ramps]:
         engine, ramps = self.engine, self.point.ramps
         design = engine.exact if self._needs_float64 else engine.fast
+        if self.is_newton:
+            self._active.reach = np.maximum(self._active.reach, _LEAST_REACH * self._width)
         if engine.shrinks and engine.is_worth_copying(len(near := self._active.choose(self.point))):
             return design.take(near), Ramps(*(part.take(near, 1) for part in ramps))
         return design, ramps
@@ -150,7 +166,6 @@ class Stages:
         self._way_left = np.where(is_whole, left if self._is_slow else decrement, np.inf)
         if engine.shrinks:
             self._active.learn(before.ramps, scores, length, is_whole)
-        self._measure_slack()
 
     def settle(self, is_last: Mask) -> None:
         """End the stages that are solved well enough, but for those that need only be finished."""
@@ -160,7 +175,7 @@ class Stages:
             found = engine.run(objective.distance, self.problems, self.point, self._widths)
             distance = is_new * np.asarray(found)
         is_new &= self._way_left <= _SETTLED * distance
-        self._enough = _SETTLED * distance * np.where(is_new, _NEXT, 0.5)
+        self._enough = _SETTLED * distance * np.where(is_new, _NEXT[self.is_newton], 0.5)
         if is_new.any():
             is_stuck = is_new & (distance > _FAST * self._last_distance)
             narrower = np.maximum(_NARROWING[self.is_newton] * self._width, self._narrowest)
@@ -169,7 +184,6 @@ class Stages:
             self._active.reach = np.maximum(self._active.reach, is_new * self._width)
             arguments = self.problems, self.point, self._widths, is_new
             self.point = engine.run(objective.reanchored, *arguments)
-            self._measure_slack()
         self._measure_slopes()
 
 
