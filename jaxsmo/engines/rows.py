@@ -16,7 +16,7 @@ from jaxsmo._util.arrays import (
     row_squares,
     slices,
 )
-from jaxsmo.engines.cpu import bfloat16
+from jaxsmo.engines.cpu import codes
 from jaxsmo.engines.tuning import CPU_COSTS, CPU_TILES
 from jaxsmo.gram.external import weighed
 from jaxsmo.gram.remote import RemoteMatrix
@@ -24,7 +24,7 @@ from jaxsmo.runtime.backend import Backend
 
 # So many values are converted at a time, so that their float64 form stays in the cache.
 _CHUNK_VALUES = 1 << 16
-# The step of bfloat16 rows is guessed from so many of them.
+# The step of coded rows is guessed from so many of them.
 _STEP_ROWS = 16
 # A tile's operand holds at most this many values, however wide the data.
 _OPERAND_VALUES = 1 << 23
@@ -45,6 +45,10 @@ class DenseRows:
     sizes in `row_tiles` or `column_tiles` so that few programs are compiled.
     """
 
+    # The rows that these will be multiplied with, if others. Their code is the only one of use.
+    partner: DenseRows | None = None
+    _code: codes.Code | None = None  # if the table holds codes
+
     def __init__(
         self,
         X: Matrix,
@@ -56,12 +60,11 @@ class DenseRows:
         self.X, self.centre, self.dtype, self.backend = X, centre, dtype, backend
         self.count, self.width = X.shape[0], width
         self._table: AnyArray = None
-        self._step: np.float32 | None = None  # if the table holds codes
         largest = 4096
         while largest > 256 and largest * self.width > _OPERAND_VALUES:
             largest //= 2
         self.row_tiles: tuple[int, ...] = (largest // 4, largest)
-        self.column_tiles: tuple[int, ...] = (largest // 32, largest // 8)
+        self.column_tiles: tuple[int, ...] = (largest // 128, largest // 32, largest // 8)
         # So many column tiles are summed on the device at a time, to bound memory and rounding.
         self.panel = 8
         self.is_very_wide = (
@@ -75,7 +78,7 @@ class DenseRows:
     @property
     def cost(self) -> float:
         """Nanoseconds to produce one value."""
-        column = CPU_COSTS.column if self._step is None else CPU_COSTS.bfloat16_column
+        column = CPU_COSTS.coded_column if self._code else CPU_COSTS.column
         return (CPU_COSTS.value + column * self.width) * np.dtype(self.dtype).itemsize / 4
 
     def _chunks(self, index: Indices | None) -> Iterator[tuple[slice, Floats]]:
@@ -99,20 +102,23 @@ class DenseRows:
         self._convert(None, table)
         return np.asarray(row_squares(table), float)
 
-    def _keep_codes(self) -> Floats | None:
+    def _guess_code(self) -> codes.Code | None:
         is_plain = self.backend.is_cpu and self.dtype is np.float32
-        if not (is_plain and self.width >= CPU_TILES.bfloat16_from and self.count):
+        if not (is_plain and self.width >= CPU_TILES.coded_from and self.count):
             return None
         _, sample = next(self._chunks(np.arange(0, self.count, -(-self.count // _STEP_ROWS))))
-        if (step := bfloat16.guess_step(sample)) is None:
+        return codes.guess(sample, self.centre, self.width)
+
+    def _keep_codes(self) -> Floats | None:
+        if (code := self.partner._code if self.partner else self._guess_code()) is None:
             return None
-        table, squares = aligned((self.count, self.width), bfloat16.CODE, zero=True), []
+        table = aligned((self.count, self.width), codes.DTYPE, zero=True)
+        sums = np.zeros((self.count, 2), code.offsets.dtype)
         for part, rows in self._chunks(None):
-            if (found := bfloat16.encode(rows, step, table[part, : rows.shape[1]])) is None:
+            if not codes.encode(rows, code, table[part, : rows.shape[1]], sums[part]):
                 return None
-            squares.append(found)
-        self._table, self._step = table, np.float32(step)
-        return np.concatenate(squares)
+        self._table, self._sums, self._code = table, sums, code
+        return np.asarray(sums[:, 0] * np.float64(code.step**2))
 
     def take(self, index: Indices, size: int, used: int | None = None) -> AnyArray:
         """Return the rows `index` as a (size, d) operand. Padding is finite, up to row `used`."""
@@ -126,7 +132,11 @@ class DenseRows:
             out = aligned((size, self.width), self._table.dtype)
             np.take(self._table, index, axis=0, out=out[:count], mode="clip")
         out[count:used] = out[0]
-        return out if self._step is None else bfloat16.Coded(out, self._step)
+        if not self._code:
+            return out
+        sums = np.empty((size, 2), self._sums.dtype)
+        sums[:count], sums[count:] = self._sums[index], self._sums[index[0]]
+        return codes.Coded(out, sums, self._code.for_programs())
 
     def strip(self, index: Indices, columns: slice) -> Floats:
         """Return some columns of the rows `index`, on a CPU, without padding."""
@@ -135,8 +145,11 @@ class DenseRows:
         rows = slice(index[0], index[-1] + 1) if is_run else index
         if self._table is not None:
             part = self._table[rows, columns]
+            if not self._code:
+                return np.asarray(part)
+            step, offsets = self._code.for_programs()
             return np.asarray(
-                part if self._step is None else bfloat16.decoded(bfloat16.Coded(part, self._step))
+                codes.decoded(codes.Coded(part, None, codes.Code(step, offsets[columns])))
             )
         part = self.X[rows, columns]
         part = part.toarray() if is_sparse(part) else part
@@ -151,6 +164,6 @@ class DenseRows:
         sums = np.zeros((size, self.width))
         for part in slices(len(index), self.row_tiles[-1]):
             count = part.stop - part.start
-            rows = np.asarray(bfloat16.decoded(self.take(index[part], bucket(count, 64))))
+            rows = np.asarray(codes.decoded(self.take(index[part], bucket(count, 64))))
             sums[: weights.shape[1]] += weighed(rows[:count].T, weights[part]).T
         return sums.astype(self.dtype)

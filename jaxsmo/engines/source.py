@@ -8,25 +8,28 @@ import jax
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, Indices, Matrix, is_sparse, row_count, slices
-from jaxsmo.engines.cpu.sparse import in_faster_form
+from jaxsmo.engines.cpu.sparse import in_faster_form, is_faster_sparse
 from jaxsmo.engines.cpu.wide import WideGram
 from jaxsmo.engines.kinds import tiled_gram
 from jaxsmo.engines.placement import Placement, Uploads, padded_height
-from jaxsmo.engines.rows import standard_width
+from jaxsmo.engines.rows import DenseRows, standard_width
 from jaxsmo.engines.tiled import Rows
 from jaxsmo.engines.tuning import CPU_COSTS
 from jaxsmo.gram import precision
 from jaxsmo.gram.base import Gram, MatVec, merged
-from jaxsmo.gram.centres import allows_centring, centred, find_centre
+from jaxsmo.gram.centres import allows_centring, centred, evenly_spaced, find_centre
 from jaxsmo.gram.external import CalledTiles, ExternalGram, densified_tiles
 from jaxsmo.gram.segments import Segments
 from jaxsmo.gram.sources import AnyKernel, precomputed
+from jaxsmo.gram.sparse import Densified, compressed
 from jaxsmo.kernels import RBF, Kernel, Linear, is_built_in, parts
 from jaxsmo.runtime.backend import Backend
 from jaxsmo.runtime.programs import hold_programs
 
 # A table of up to so many values is converted to float64 at once, as small problems read it often.
 _SMALL_TABLE = 1 << 18
+# The share of zeros in dense rows is estimated from about so many of them.
+_SAMPLED_ROWS = 64
 
 
 class Source:
@@ -62,6 +65,7 @@ class Source:
             self.centre = find_centre(X)
         self._kept: dict[tuple[type, bool, bool], tuple[Rows, Floats]] = {}
         self._placement = Placement(X, uploads)
+        self._other_form: list[Source] = []
 
     def with_kernel(self, kernel: Kernel) -> Source:
         """Return the source for other hyperparameters, sharing the converted rows."""
@@ -71,6 +75,27 @@ class Source:
             if isinstance(getattr(type(self), name, None), cached_property):
                 del vars(other)[name]
         return other
+
+    def compressed(self) -> Source:
+        """Return the same values from CSR rows, if most entries are zeros, and else this source.
+
+        That repays the conversion where the products are large, as with one-hot columns.
+        """
+        X, kernel = self.X, self.kernel
+        if not (isinstance(X, np.ndarray | Densified) and self.can_cache and is_built_in(kernel)):
+            return self
+        assert isinstance(kernel, Kernel)
+        if not self._other_form:
+            sample = centred(evenly_spaced(X, _SAMPLED_ROWS), self.centre)
+            nonzeros = np.count_nonzero(sample) / len(sample)
+            if not (kernel.uses_dots() and is_faster_sparse(X.shape[1], nonzeros)):
+                return self
+            other = copy.copy(self)
+            other.X = X.matrix if isinstance(X, Densified) else compressed(X)
+            other._kept, other._placement, other._other_form = {}, Placement(other.X), []
+            self._other_form.append(other)
+        other = self._other_form[0].with_kernel(kernel)
+        return other if other.is_linear or other.has_tile_formula else self
 
     @cached_property
     def may_pad(self) -> bool:
@@ -185,6 +210,8 @@ class Source:
             )
         own = self._own_rows(dtype)
         sides = (own if other is None else self._rows(other, dtype), own)
+        if other is not None and isinstance(sides[0], DenseRows) and isinstance(own, DenseRows):
+            sides[0].partner = own
         return tiled_gram(kernel, *(sides[::-1] if swap else sides))
 
     @property

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, bucket, padded, slices
 from jaxsmo._util.threads import free_cores
-from jaxsmo.engines.cpu.bfloat16 import Coded, dense_values
+from jaxsmo.engines.cpu.codes import Coded, dense_values
 from jaxsmo.engines.cpu.sparse import SparseOperand, SparseRows
 from jaxsmo.engines.rows import DenseRows
 from jaxsmo.engines.tuning import CPU_COSTS
@@ -66,7 +66,7 @@ def _tiles(count: int, sizes: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
     start = 0
     while start < count:
         # A large tile runs faster per value, which makes up for some padding.
-        size = sizes[-1] if count - start > sizes[-1] // 2 else sizes[0]
+        size = max((size for size in sizes if count - start > 3 * size // 4), default=sizes[0])
         yield slice(start, min(start + size, count)), size
         start += size
 

@@ -78,10 +78,11 @@ class Costs(NamedTuple):
 
     value: float  # one float32 kernel formula, and its share of a sum
     column: float  # one multiply-add inside a float32 matrix product
-    bfloat16_column: float  # the same in bfloat16
+    coded_column: float  # the same on coded rows
     term: float  # one column of a kernel that `is_termwise`
     sparse_value: float  # one value of two sparse rows
     nonzero: float  # and each non-zero of the first of them
+    narrow_nonzero: float  # one non-zero of narrow rows, whose values cost `value` besides
     call: float  # the round trips to the device, and the padding, of one small product
     outputs: float  # weighing one value for several outputs in place of one
     output: float  # and each of those outputs
@@ -100,13 +101,14 @@ class Tiles(NamedTuple):
     """How a CPU computes the values that the host asks for. Shapes are (rows, columns)."""
 
     narrow: int  # data columns up to which the inner loop computes the kernel rows that it needs
-    bfloat16_from: int  # data columns from which bfloat16 rows repay their conversion
+    coded_from: int  # data columns from which coded rows repay their conversion
     threaded: int  # data columns up to which each core does best on rows of its own
     threaded_shape: tuple[int, int]  # of such a core's tile, which stays in its second-level cache
     spread_shape: tuple[int, int]  # of the smallest tile that XLA spreads over the cores
     low_rows: int  # rows up to which a tile of 128, on one core, loses less than that one pads
     block: int  # the side of the smallest square on which a matrix product nears its full rate
     sparse: int  # sparse rows that are made dense at a time, and stay in the second-level cache
+    sparse_narrow: int  # data columns up to which twice as many stay, and sparse rows are narrow
     strip: tuple[int, int]  # the shape of the pieces in which a stored matrix is mirrored
 
 
@@ -115,10 +117,11 @@ class Tiles(NamedTuple):
 CPU_COSTS = Costs(
     value=0.2,
     column=0.0043,
-    bfloat16_column=0.002365,
+    coded_column=0.002365,
     term=0.012,
     sparse_value=1.4,
     nonzero=0.05,
+    narrow_nonzero=0.025,
     call=300e3,
     outputs=0.06,  # satimage-grid takes 1.09 times as long if values are only counted
     output=0.008,
@@ -134,13 +137,14 @@ CPU_COSTS = Costs(
 )
 CPU_TILES = Tiles(
     narrow=48,  # letter, satimage
-    bfloat16_from=64,  # a9a, which takes 1.3 times as long without
+    coded_from=64,  # dna, mnist
     threaded=256,  # a9a, w8a
     threaded_shape=(256, 128),  # ijcnn1, cod-rna
     spread_shape=(1024, 128),  # w8a, fashion
     low_rows=640,  # mnist, which takes 1.29 times as long without
     block=256,  # a9a
     sparse=128,  # reuters
+    sparse_narrow=384,  # a9a, w8a
     strip=(512, 128),  # mnist
 )
 

@@ -99,7 +99,8 @@ def _described(value: Any) -> str:
 
 
 @functools.cache
-def _processor() -> list[str]:
+def processor() -> list[str]:
+    """Return lines that name the processor and its instructions."""
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
         first = itertools.takewhile(str.strip, lines)
         return [line for line in first if line.startswith(_PROCESSOR_LINES)]
@@ -121,7 +122,7 @@ def identity(program: Any) -> str:
         if any(word in name for word in _COMPILER_SETTINGS)
     ]
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    host = sys.platform, platform.machine(), _processor(), core_count()
+    host = sys.platform, platform.machine(), processor(), core_count()
     # The other items are the state of a caller's trace or mesh, which our programs do not see.
     tracer = [item for item in config.trace_context() if isinstance(item, (*_PLAIN, enum.Enum))]
     options = tracer, compiler, flags

@@ -43,11 +43,11 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
             case Path.SMALL:
                 ends |= small.solve(source, unsolved, settings)
             case Path.LINEAR:
-                ends |= dual.solve(source, unsolved, settings)
+                ends |= dual.solve(source.compressed(), unsolved, settings)
             case Path.DEVICE:
                 ends |= on_device.solve(source, unsolved, settings)
             case Path.BLOCK:
-                ends |= block.solve(source, unsolved, settings, begun=ends)
+                ends |= block.solve(source.compressed(), unsolved, settings, begun=ends)
             case Path.PAIRWISE:
                 raise ValueError("The pairwise driver needs a rule: call `pairwise.solve`.")
     return [ends[number] for number in range(len(problems))]

@@ -98,7 +98,7 @@ def test_each_shape_dtype_and_keyword_has_its_own_entry(home):
     [
         lambda patch: patch.setattr(identity, "_SOURCE", "another"),
         lambda patch: patch.setattr(jax, "__version__", "another"),
-        lambda patch: patch.setattr(identity, "_processor", lambda: ["another"]),
+        lambda patch: patch.setattr(identity, "processor", lambda: ["another"]),
         lambda patch: patch.setattr(identity, "core_count", lambda: 999),
         lambda patch: patch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false"),
     ],

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, rounded_up, slices
 from jaxsmo._util.threads import side_by_side
-from jaxsmo.engines.cpu.bfloat16 import some_rows
+from jaxsmo.engines.cpu.codes import some_rows
 from jaxsmo.engines.cpu.store import (
     SHAPE,
     SIDE,

@@ -4,9 +4,11 @@ One side of a tile stays sparse. The other, a few hundred rows at most, is sprea
 columns that it uses, so each non-zero of the first side costs one vector multiply-add.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,14 +24,15 @@ from jaxsmo._util.arrays import (
     padded,
     row_squares,
 )
-from jaxsmo.core.loops import Window, Windowed, at, write_transposed
+from jaxsmo.core.loops import Window, Windowed, at, write, write_transposed
 from jaxsmo.engines.tuning import CPU_COSTS, CPU_TILES
-from jaxsmo.gram.sparse import Densified
+from jaxsmo.gram.sparse import Densified, entries_of
+from jaxsmo.kernels import Kernel
 from jaxsmo.runtime.backend import Backend
 from jaxsmo.runtime.xla import as_one_routine
 
 # One pass over the running sums takes in this many non-zeros of a row.
-_STRIDE = 8
+STRIDE = 8
 # Rows are held dense only if one entry in so many is non-zero, which bounds their memory.
 _EMPTIEST = 32
 # A spread operand has room for at least this many features. Each larger size is another program.
@@ -60,20 +63,24 @@ class SpreadOperand(NamedTuple):
     values: AnyArray  # (used features, c)
     squares: AnyArray  # (c,)
 
+    def feature(self, number: Array) -> Array:
+        """Return the (c,) rows' values of one feature."""
+        return at(self.values, at(self.slot, number))
 
-def _dots(left: SparseOperand, right: SpreadOperand, row: tuple[Array, Array]) -> Array:
-    """Return the dot products of one row, given its start and length."""
-    start, length = row
+
+def row_dots(left: SparseOperand, feature: Callable[[Array], Array], row: Array) -> Array:
+    """Return the dot products of one row with some others, given their values of each `feature`."""
+    start, length = at(left.starts, row), at(left.lengths, row)
 
     def add_terms(turn: Array, sums: Array) -> Array:
-        features, data = Window(start + turn * _STRIDE, _STRIDE)((left.features, left.data))
-        for term in range(_STRIDE):
-            weight = jnp.where(turn * _STRIDE + term < length, data[term], 0)
-            sums += weight * at(right.values, at(right.slot, features[term]))
+        features, data = Window(start + turn * STRIDE, STRIDE)((left.features, left.data))
+        for term in range(STRIDE):
+            weight = jnp.where(turn * STRIDE + term < length, data[term], 0)
+            sums += weight * feature(features[term])
         return sums
 
-    turns = lax.div(length + _STRIDE - 1, np.int32(_STRIDE))
-    zeros = jnp.zeros(right.values.shape[1], left.data.dtype)
+    turns = lax.div(length + STRIDE - 1, np.int32(STRIDE))
+    zeros = jnp.zeros_like(jax.eval_shape(feature, np.int32(0)))
     sums: Array = lax.fori_loop(np.int32(0), turns, add_terms, zeros)
     return sums
 
@@ -81,23 +88,55 @@ def _dots(left: SparseOperand, right: SpreadOperand, row: tuple[Array, Array]) -
 @as_one_routine
 def _dots_in_turn(left: SparseOperand, right: SpreadOperand) -> Array:
     def add_strip(cut: Window, out: Array) -> Array:
-        strip = lax.map(partial(_dots, left, right), cut((left.starts, left.lengths)))
+        strip = lax.map(
+            partial(row_dots, left, right.feature), cut.first + np.arange(cut.width, dtype=np.int32)
+        )
         return write_transposed(out, strip, 0, cut.first)
 
     zeros = jnp.zeros((right.values.shape[1], len(left.starts)), left.data.dtype)
     return Windowed(np.int32(0), left.used).loop(add_strip, zeros)
 
 
+@as_one_routine
+def weighted_sums(tile: tuple[Kernel, SparseOperand, SpreadOperand], weights: Array) -> Array:
+    """Return a tile's (r,) product with (c,) weights. A row's values never leave the cache."""
+    kernel, left, right = tile
+
+    def add_row(number: Array, out: Array) -> Array:
+        dots = row_dots(left, right.feature, number)
+        values = kernel.from_dots(dots, at(left.squares, number), right.squares)
+        return write(out, (values * weights).sum(), number)
+
+    sums: Array = lax.fori_loop(np.int32(0), left.used, add_row, jnp.zeros_like(left.squares))
+    return sums
+
+
+def _cost(width: int, nonzeros: float) -> float:
+    if width <= CPU_TILES.sparse_narrow:
+        return CPU_COSTS.value + CPU_COSTS.narrow_nonzero * nonzeros
+    return CPU_COSTS.sparse_value + CPU_COSTS.nonzero * nonzeros
+
+
 def sparse_cost(X: Matrix) -> float:
     """Return the nanoseconds for a float32 value between two of these rows."""
-    return float(CPU_COSTS.sparse_value + CPU_COSTS.nonzero * X.nnz / X.shape[0])
+    return float(_cost(X.shape[1], X.nnz / X.shape[0]))
+
+
+def is_faster_sparse(width: int, nonzeros: float) -> bool:
+    """Whether the values of a large problem come sooner from rows of so many non-zeros as CSR."""
+    dense = CPU_COSTS.value + CPU_COSTS.column * width
+    return width > CPU_TILES.narrow and _cost(width, nonzeros) < dense
 
 
 def in_faster_form(X: Matrix) -> Matrix:
-    """Return X, or a dense view of it if it is sparse but full enough for dense tiles to win."""
+    """Return X, or a dense view of it if it is sparse but narrow or full enough for dense tiles.
+
+    Narrow ones serve small problems and batches best. See `Source.compressed` for the others.
+    """
     if not is_sparse(X) or not 0 < X.shape[0] * X.shape[1] <= _EMPTIEST * X.nnz:
         return X
-    return Densified(X) if CPU_COSTS.value + CPU_COSTS.column * X.shape[1] < sparse_cost(X) else X
+    is_narrow = X.shape[1] <= CPU_TILES.sparse_narrow
+    return X if not is_narrow and is_faster_sparse(X.shape[1], X.nnz / X.shape[0]) else Densified(X)
 
 
 class SparseRows:
@@ -108,14 +147,16 @@ class SparseRows:
         self.count, self.width = X.shape
         self._starts, self._lengths = X.indptr[:-1].astype(np.int64), np.diff(X.indptr)
         features, data = X.indices[: X.nnz], X.data[: X.nnz]
-        capacity = bucket(X.nnz + _STRIDE, 1 << 14, 4)
+        capacity = bucket(X.nnz + STRIDE, 1 << 14, 4)
         self._features = aligned((capacity,), np.int32, zero=True)
         self._data = aligned((capacity,), dtype, zero=True)
         self._features[: X.nnz], self._data[: X.nnz] = features, data
         self._resident = backend.put((self._features, self._data))
         self._squares = row_squares(X)
         self.cost = sparse_cost(X) * np.dtype(dtype).itemsize / 4
-        longest, tile = np.sort(self._lengths)[::-1], CPU_TILES.sparse
+        longest = np.sort(self._lengths)[::-1]
+        self.is_narrow = self.width <= CPU_TILES.sparse_narrow
+        tile = CPU_TILES.sparse * (2 if self.is_narrow else 1)
         while tile > 8 and tile * min(self.width, longest[:tile].sum()) > _SPREAD_VALUES:
             tile //= 2
         self._most_used = bucket(min(self.width, int(longest[:tile].sum())) + 1, 256)
@@ -132,18 +173,14 @@ class SparseRows:
         squares = padded(self._squares[index], size, self.dtype)
         return SparseOperand(*self._resident, starts, lengths, squares, np.int32(len(index)))
 
-    def _entries(self, index: Indices) -> tuple[Indices, Indices, Floats]:
+    def entries(self, index: Indices) -> tuple[Indices, Indices, Floats]:
         """Return each non-zero's place in `index`, its feature and its value."""
-        lengths = self._lengths[index]
-        owner = np.repeat(np.arange(len(index)), lengths)
-        position = (
-            np.arange(len(owner)) + (self._starts[index] - (lengths.cumsum() - lengths))[owner]
-        )
+        owner, position = entries_of(self._starts[index], self._lengths[index])
         return owner, self._features[position], self._data[position]
 
     def take_columns(self, index: Indices, size: int) -> SpreadOperand:
         """Return some rows as the dense side of a tile."""
-        owner, features, data = self._entries(index)
+        owner, features, data = self.entries(index)
         slot = aligned((bucket(self.width, 1024, 4),), np.int32, zero=True)
         slot[features] = order = np.arange(len(features))
         used = features[slot[features] == order]  # each once, without a sort
@@ -156,7 +193,7 @@ class SparseRows:
 
     def combine(self, index: Indices, weights: Floats, size: int) -> SpreadOperand:
         """Return the p weighted sums of some rows, for (c, p) weights, as a column operand."""
-        owner, features, data = self._entries(index)
+        owner, features, data = self.entries(index)
         values = aligned((bucket(self.width, 1024), size), self.dtype, zero=True)
         for output, own in enumerate(weights.T):
             values[: self.width, output] = np.bincount(features, data * own[owner], self.width)

@@ -15,7 +15,8 @@ from jax import Array, lax
 
 from jaxsmo._util.arrays import AnyArray, Floats, Indices, padded
 from jaxsmo.core.loops import WINDOW, Window, Windowed, at, write, write_transposed
-from jaxsmo.engines.cpu.bfloat16 import dense_values, some_rows
+from jaxsmo.engines.cpu.codes import dense_values, some_rows
+from jaxsmo.engines.cpu.sparse import SparseOperand, row_dots
 from jaxsmo.engines.tuning import CPU_TILES
 from jaxsmo.gram.base import Gram
 from jaxsmo.kernels import Kernel
@@ -59,6 +60,26 @@ class ComputedRows(NamedTuple):
         return self.kernel.from_dots(dots, cut(self.squares), at(self.squares, i))
 
 
+class SpreadRows(NamedTuple):
+    """A reader that computes values from SIDE narrow, sparse rows."""
+
+    kernel: Kernel
+    rows: SparseOperand
+    columns: AnyArray  # (room, WINDOW) each window's values of each feature, window by window
+    width: AnyArray  # () the number of features
+
+    def prepared(self, span: Windowed) -> SpreadRows:
+        return self
+
+    def diagonal(self, cut: Window) -> AnyArray:
+        return self.kernel.from_dots(*[cut(self.rows.squares)] * 3)
+
+    def values(self, i: Array, cut: Window) -> Array:
+        first, squares = cut.number * self.width, self.rows.squares
+        dots = row_dots(self.rows, lambda feature: at(self.columns, first + feature), i)
+        return self.kernel.from_dots(dots, cut(squares), at(squares, i))
+
+
 class CachedRows(NamedTuple):
     """A reader of a cache, in which value j of column i is at `starts[i] + places[j]`."""
 
@@ -80,7 +101,7 @@ class CachedRows(NamedTuple):
         return self._read(at(self.starts, i) + cut(self.places))
 
 
-Reader = ComputedRows | CachedRows
+Reader = ComputedRows | SpreadRows | CachedRows
 
 
 class Square(NamedTuple):
@@ -109,6 +130,10 @@ def square_of(gram: Gram, samples: Indices, is_complete: bool) -> Square:
     """
     if isinstance(gram, SquareGram):
         return gram.square(samples, is_complete)
+    return filled_on_host(gram, samples)
+
+
+def filled_on_host(gram: Gram, samples: Indices) -> Square:
     store = gram.backend.spare(SHAPE, gram.dtype, for_host=True)
     return Square(fill_diagonal(gram, samples, store))
 

@@ -15,7 +15,11 @@ from jaxsmo.kernels import RBF
 from jaxsmo.runtime.backend import Backend
 
 SPARSE = sparse.random_array((4300, 900), density=0.01, format="csr", rng=0)
-TABLES = {"sparse": SPARSE, "dense": np.random.default_rng(0).normal(size=(4300, 3))}
+TABLES = {
+    "sparse": SPARSE,
+    "narrow sparse": SPARSE[:, :300],
+    "dense": np.random.default_rng(0).normal(size=(4300, 3)),
+}
 GRAMS = {name: Source(RBF(0.2), X, Backend.named("cpu")).exact for name, X in TABLES.items()}
 LENGTHS = st.sampled_from([1, 2, 129, 700, 4200])
 
