@@ -45,11 +45,11 @@ CPU = Tuning(
     tile_width=128,
     tile_values=1 << 18,
     stored_rows=8192,
-    stored_tile=512,
+    stored_tile=384,
     value_cost=0.3,
     column_cost=0.005,
     read_cost=0.3,
-    store_cost=2.5,
+    store_cost=1.5,
 )
 
 # Set by the estimates of `experiments.gpu_model` for an H100, and never yet timed on a card. The

@@ -137,7 +137,9 @@ class Stored(NamedTuple):
         return size**2
 
     def between(self, rows: Array, columns: Array) -> Array:
-        index = self.matrix.at[columns[None], rows[:, None]]
+        # A working set's square serves either way round, and reading along rows is far faster.
+        places = (rows[:, None], rows[None]) if rows is columns else (columns[None], rows[:, None])
+        index = self.matrix.at[places]
         return index.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def strip(self, rows: Array) -> Times:
@@ -164,8 +166,9 @@ def stored_by_columns(
 
 
 def stored_by_squares(values: Values, count: int, side: int) -> Stored:
-    """Compute the whole (count, count) matrix from the squares of one triangle."""
-    tile = jnp.arange(min(side, count), dtype=jnp.int32)
+    """Compute the whole (count, count) matrix from one triangle of squares, up to this `side`."""
+    squares = -(-count // side)
+    tile = jnp.arange(-(-count // squares), dtype=jnp.int32)  # so that they hardly overlap
 
     def write(matrix: Array, corner: Array) -> tuple[Array, None]:
         top, left = corner
