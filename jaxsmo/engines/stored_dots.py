@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsmo._util.arrays import AnyArray, Floats, Matrix, aligned, bucket, is_sparse, slices
+from jaxsmo.engines.kinds import numpy_cost
 from jaxsmo.engines.source import Source
 from jaxsmo.engines.tuning import CPU_COSTS, CPU_TILES
 from jaxsmo.gram.base import Gram
@@ -14,6 +15,8 @@ from jaxsmo.kernels import Kernel, Linear, kernel_class
 
 # Problems of up to this many rows are solved in float64, so a lookup competes with that cost.
 _FEW_ROWS = 2048
+# With its padding, a whole matrix takes a program the time of at least so many calls.
+_WORTH_CALLS = 2
 
 
 @kernel_class
@@ -51,25 +54,29 @@ class _StoredSource(Source):
         return self._direct.rounding_scale
 
 
-def _whole_matrix(gram: Gram, count: int) -> Floats:
-    rows = np.arange(count)
-    flat = aligned((bucket(count**2, 1 << 20),), np.float64)
-    dots = flat[: count**2].reshape(count, count)
+def whole_matrix(source: Source) -> Floats:
+    """Return all the float64 values, row by row in a flat array of one of a few lengths."""
+    count, kernel = source.count, source.formula
+    rows, flat = np.arange(count), aligned((bucket(count**2, 1 << 20),), np.float64)
+    values = flat[: count**2].reshape(count, count)
+    if (
+        isinstance(kernel, Kernel)
+        and isinstance(source.X, np.ndarray)
+        and count * numpy_cost(kernel, source.X) < _WORTH_CALLS * CPU_COSTS.call
+    ):
+        values[:] = kernel.astype(np.float64)(table := source.shifted_rows(), table)
+        return flat
     for strip in slices(count, CPU_TILES.strip[0]):
-        gram.columns(rows[strip], rows[strip.start :], dots[strip, strip.start :])
-        dots[strip.stop :, strip] = dots[strip, strip.stop :].T
+        source.exact.columns(rows[strip], rows[strip.start :], values[strip, strip.start :])
+        values[strip.stop :, strip] = values[strip, strip.stop :].T
     return flat
 
 
 def _all_dots(source: Source) -> Floats:
     is_given = source.kernel is precomputed
-    linear = source if is_given else Source(Linear(), source.shifted_rows(), source.backend)
-    return _whole_matrix(linear.exact, source.count)
-
-
-def with_stored_values(source: Source) -> Source:
-    """Return a source that looks up all the same values, whatever the kernel and the rows are."""
-    return _StoredSource(source, _whole_matrix(source.exact, source.count), Linear())
+    return whole_matrix(
+        source if is_given else Source(Linear(), source.shifted_rows(), source.backend)
+    )
 
 
 def _is_lookup_cheaper(source: Source) -> bool:

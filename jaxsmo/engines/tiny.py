@@ -1,4 +1,4 @@
-"""Solves many tiny problems in one call. Those of a search each have their own kernel parameters.
+"""Solves many tiny problems of a search in one call, each with its own kernel parameters.
 
 The program builds each problem's matrix from narrow, dense rows, solves the problem, judges it and
 scores its held-out rows. The host, which would otherwise take most of the time, does none of that.
@@ -24,7 +24,6 @@ from jaxsmo._util.arrays import (
     rounded_up,
     slices,
 )
-from jaxsmo._util.threads import side_by_side
 from jaxsmo.core.loops import each
 from jaxsmo.engines.blocks import solve_side_by_side
 from jaxsmo.engines.device.blocks import Inner
@@ -89,9 +88,10 @@ def padded_size(backend: Backend, elements: list[Element]) -> int:
     return int(rounded_up(max(len(element.problem.sample) for element in elements), grain))
 
 
-def _solve_and_judge(
+def solve_and_judge(
     inner: Inner | None, K: Array, batch: DualProblem, scale: Array, tol: Array, limit: Array
 ) -> Solution:
+    """Solve whole problems with (b, q, q) values inside a program. See `solve_side_by_side`."""
     goals = jnp.tile(tol * np.array([AIM, 0]), (len(K), 1))
     beta, change, steps, *_ = solve_side_by_side(K, batch, None, goals, limit, inner=inner)
     errors = batch.target + change
@@ -102,7 +102,7 @@ def _solve_all(shared: _Shared, elements: Element, *, inner: Inner) -> tuple[Sol
     outer, rows, scale, tol, limit = shared
     is_in_turn = inner == "tested"
     # These problems take too few steps to repay compiling the extrapolation for a CPU.
-    run = partial(_solve_and_judge, None if is_in_turn else inner)
+    run = partial(solve_and_judge, None if is_in_turn else inner)
 
     @each
     def values(element: Element, others: Array) -> AnyArray:
@@ -142,21 +142,14 @@ def _shared(source: Source, tol: float, limit: int) -> _Shared:
 
 
 def solve(
-    source: Source,
-    elements: list[Element],
-    size: int,
-    tol: float,
-    limit: int,
-    *,
-    count: int = HOST_DRIVERS.tiny_batch,
-    threads: int = 1,
+    source: Source, elements: list[Element], size: int, tol: float, limit: int
 ) -> Iterator[list[tuple[Solution, Floats]]]:
-    """Yield, `count` at a time, each element's solution and its Kβ at the scored rows.
+    """Yield, a call at a time, each element's solution and its Kβ at the scored rows.
 
     Without scalings, the elements' kernels differ from the source's only in their numbers, and
     round no worse. With them, the source gives only the rows.
     """
-    backend, shared = source.backend, _shared(source, tol, limit)
+    backend, shared, count = source.backend, _shared(source, tol, limit), HOST_DRIVERS.tiny_batch
     inner = target_for(backend.platform, backend.device.device_kind).inner
     longest = max(len(element.scored) for element in elements)
     held = min(bucket(longest, 48), rounded_up(longest, _SCORED_GRAIN))
@@ -183,4 +176,4 @@ def solve(
         solved = zip(unstacked(ends, problems), values, lengths, strict=False)
         return [(end, found[:length]) for end, found, length in solved]
 
-    return side_by_side(call, list(slices(len(elements), count)), threads)
+    return map(call, slices(len(elements), count))

@@ -161,7 +161,7 @@ class HostDrivers(NamedTuple):
     tiny_columns: int  # past this, sharing kernel values beats computing each problem's own
     tiny_grain: int  # variables to a multiple of which they are padded on a CPU
     pair_sizes: tuple[int, ...]  # variables of one fit's tiny problems; the last is the limit
-    pair_batches: tuple[int, int]  # such problems in a call, if they are few and if they are many
+    threaded_pairs: int  # kernel values that they read, below which threads do not pay
     fewest_pairs: int  # the fewest that repay a call
     seeded_variables: int  # the most of a fold that joins such a call with only its likely vectors
     call_values: int  # the most kernel values in one call on an accelerator
@@ -180,7 +180,7 @@ HOST_DRIVERS = HostDrivers(
     tiny_columns=200,
     tiny_grain=16,
     pair_sizes=(32, 64, 96, 128, 192),
-    pair_batches=(64, 176),
+    threaded_pairs=1 << 16,
     fewest_pairs=32,
     seeded_variables=2048,
     call_values=1 << 26,

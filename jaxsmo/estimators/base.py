@@ -24,6 +24,7 @@ from jaxsmo.gram.base import merged, union
 from jaxsmo.gram.remote import accelerator_of
 from jaxsmo.gram.sources import AnyKernel, precomputed, subset
 from jaxsmo.models import outcome
+from jaxsmo.qp.joined import Solutions, field_of, sizes_of
 from jaxsmo.qp.problem import DualProblem, started_near
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.runtime.backend import Backend
@@ -41,24 +42,24 @@ def refuse_if_too_large(variables: int, problems: int) -> None:
 
 def _without_unused_rows(
     X: Any, kernel: AnyKernel, task: Task
-) -> tuple[Any, list[DualProblem], Indices]:
+) -> tuple[Any, Sequence[DualProblem], Indices]:
     """Return the rows that some problem uses, all the problems over those, and each row's place.
 
     The other rows must not sway the centre or the precision.
     """
-    rows = union([np.zeros(0, np.intp)] + [problem.sample for problem in task.problems])
-    problems, places = task.problems + task.extras, np.searchsorted(rows, np.arange(row_count(X)))
+    rows = union([field_of(task.problems, "sample")])
+    problems, places = task.with_extras, np.searchsorted(rows, np.arange(row_count(X)))
     if len(rows) == row_count(X):
         return X, problems, places
     return subset(X, rows, kernel), [problem.over(places) for problem in problems], places
 
 
 def _entries(
-    task: Task, betas: Sequence[Floats], scales: Floats, count: int
+    task: Task, ends: Solutions, scales: Floats, count: int
 ) -> tuple[Floats, Indices, Indices]:
     """Return the model's non-zero weights, each with its output and its row out of `count`."""
-    owners, beta = np.repeat(task.outputs, [*map(len, betas)]), np.concatenate(betas)
-    rows = np.concatenate([problem.sample for problem in task.problems])
+    owners, beta = np.repeat(task.outputs, np.diff(ends.edges)), ends.whole.beta
+    rows = field_of(task.problems, "sample")
     cells, weights = merged(owners * count + rows, beta / scales[owners])
     return weights, cells // count, cells % count
 
@@ -107,7 +108,7 @@ class BaseSVM(Predictor, ABC):
                 self._start_from_last_fit(task, row_count(X))
             kernel = inputs.make_kernel(self, X, weight)
             used, problems, places = _without_unused_rows(X, kernel, task)
-            backend, reason = fitting.backend_for(self, used, [len(p.sample) for p in problems])
+            backend, reason = fitting.backend_for(self, used, sizes_of(problems))
             source = fitting.source_for(self, kernel, used, backend)
             source.keeps_stored = bool(task.extras)
 
@@ -122,13 +123,14 @@ class BaseSVM(Predictor, ABC):
                 checkpoint.kept_current(self.checkpoint, self.checkpoint_interval, problems) as run,
             ):
                 settings.explain(f"running on the {backend.platform.upper()}: {reason}")
-                ends = fitting.solve(self, source, run.problems, replace(settings, note=run.note))
-                run.is_done = all(end.status not in LIMITS for end in ends)
+                settings = replace(settings, note=run.note)
+                ends = Solutions.of(fitting.solve(self, source, run.problems, settings))
+                run.is_done = set(ends.whole.status.tolist()).isdisjoint(LIMITS)
             fitting.adopt(self, X, source, places, task, ends)
         return self
 
     def _use_extras(
-        self, source: Source, places: Indices, task: Task, ends: list[Solution]
+        self, source: Source, places: Indices, task: Task, ends: Sequence[Solution]
     ) -> None:
         """Take in the solutions of `task.extras`; the caller's row i is `places[i]` of `source`."""
         raise NotImplementedError
@@ -141,11 +143,13 @@ class BaseSVM(Predictor, ABC):
         # Scaling down with C keeps the sums, where clipping would not.
         ratio = getattr(self, "C", 1.0) / self._fitted_C
         shrink = ratio if 0 < ratio < 1 else 1.0
-        for number, (problem, output) in enumerate(zip(task.problems, task.outputs, strict=True)):
+        started = []
+        for problem, output in zip(task.problems, task.outputs, strict=True):
             span = slice(*last.indptr[output : output + 2])
             beta = np.bincount(self.support_[last.indices[span]], last.data[span], count)
             beta = beta[problem.sample] * (shrink * self._scales[output])
-            task.problems[number] = started_near(problem, beta)
+            started.append(started_near(problem, beta))
+        task.problems = started
 
     def _refuse_if_useless(self, source: Source, problem: DualProblem, solution: Solution) -> None:
         if reason := outcome.failure(source, problem, solution, self.tol):
@@ -156,21 +160,21 @@ class BaseSVM(Predictor, ABC):
         X: Any,
         source: Source,
         task: Task,
-        solutions: list[Solution],
+        solutions: Sequence[Solution],
         others: Sequence[Solution],
     ) -> None:
         """Set the fitted attributes, or raise if a problem has no usable solution."""
-        betas, *scalars = zip(*solutions, strict=True)
-        ends = Solution(None, *map(np.array, scalars))
+        solutions = Solutions.of(solutions)
+        ends = solutions.whole
         missed = np.flatnonzero(ends.status != Status.CONVERGED)
-        for number in missed:
+        for number in missed.tolist():
             self._refuse_if_useless(source, task.problems[number], solutions[number])
         outputs, own = len(task.constants), np.array(task.outputs)
         intercept, self._scales = task.constants.copy(), np.ones(outputs)
         steps, objective = np.zeros(outputs, np.int64), np.zeros(outputs)
-        intercept[own] = self._intercept(np.array([p.unit for p in task.problems]), ends)
+        intercept[own] = self._intercept(field_of(task.problems, "unit"), ends)
         self._scales[own], steps[own], objective[own] = ends.scale, ends.steps, ends.objective
-        weights, owners, rows = _entries(task, betas, self._scales, row_count(X))
+        weights, owners, rows = _entries(task, solutions, self._scales, row_count(X))
         support = union([rows])
         if task.classes is not None:
             support = support[np.argsort(task.classes[support], kind="stable")]

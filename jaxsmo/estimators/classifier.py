@@ -1,6 +1,7 @@
 """What the two classifiers share: classes, their weights, and scikit-learn's layout."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxsmo.estimators.fitting import Task
 from jaxsmo.estimators.labels import class_weights, encode, label_columns, require_two_classes
 from jaxsmo.gram.base import MatVec, merged
 from jaxsmo.models import multiclass, probability
+from jaxsmo.qp.joined import Problems, edges_of
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution
 
@@ -109,22 +111,27 @@ class BaseClassifier(ClassPredictor, BaseSVM):
         splits, lengths = (
             self._split_labels(y, weight) if labels is None else self._split_classes(labels, weight)
         )
-        edges = np.concatenate([[0], lengths.cumsum()])
+        edges = edges_of(lengths)
         positives = np.diff(splits.is_positive.nonzero()[0].searchsorted(edges))
         constants = np.where(positives > 0, 1.0, _NEVER if self._coding == "ovr" else -1.0)
         outputs = ((positives > 0) & (positives < lengths)).nonzero()[0]
         if not len(outputs):
             raise ValueError("Every label of y has only one class with a positive weight.")
-        spans = list(map(slice, edges[outputs].tolist(), edges[outputs + 1].tolist(), strict=False))
-        if self._is_separable:
-            problems = self._problem(splits).pieces(spans)
-        elif len(outputs) == len(lengths) and lengths.max() <= _MOST_PADDING * lengths.mean():
-            problems = self._joined(splits, lengths).pieces(spans)
+
+        def own() -> list[_Split]:
+            return [splits.take(slice(edges[output], edges[output + 1])) for output in outputs]
+
+        problems: Sequence[DualProblem]
+        has_all = len(outputs) == len(lengths)
+        if has_all and self._is_separable:
+            problems = Problems.cut(self._problem(splits), edges)
+        elif has_all and lengths.max() <= _MOST_PADDING * lengths.mean():
+            problems = Problems.cut(self._joined(splits, lengths), edges)
         else:
-            problems = [self._problem(splits.take(span)) for span in spans]
+            problems = [*map(self._problem, own())]
         task = Task(problems, outputs.tolist(), constants, labels)
         if inputs.wants_probability(self):
-            self._pose_folds(task, [splits.take(span) for span in spans])
+            self._pose_folds(task, own())
         self.probA_ = self.probB_ = np.empty(0)
         return task
 
@@ -142,7 +149,7 @@ class BaseClassifier(ClassPredictor, BaseSVM):
             task.context.append((split, fold, range(first, len(task.extras))))
 
     def _use_extras(
-        self, source: Source, places: Indices, task: Task, ends: list[Solution]
+        self, source: Source, places: Indices, task: Task, ends: Sequence[Solution]
     ) -> None:
         """Fit each output's sigmoid to the scores that its folds give their held-out rows."""
 

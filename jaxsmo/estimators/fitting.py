@@ -5,7 +5,7 @@ In order: `pose`, `backend_for`, `source_for`, `settings_for`, `solve` and `adop
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -35,13 +35,17 @@ LIMITS = (Status.MAX_STEPS, Status.MAX_TIME)
 class Task:
     """The dual problems of one fit, over the caller's row numbers."""
 
-    problems: list[DualProblem]
+    problems: Sequence[DualProblem]
     outputs: list[int]  # which of the model's scores each problem gives
     constants: Floats  # (p,) the scores that need no problem; the rest are overwritten
     classes: Indices | None = None  # (n,) each row's class, by which support vectors are sorted
     # Problems solved in the same batch for the estimator's own use, and what it needs for that.
     extras: list[DualProblem] = field(default_factory=list)
     context: Any = None
+
+    @property
+    def with_extras(self) -> Sequence[DualProblem]:
+        return [*self.problems, *self.extras] if self.extras else self.problems
 
 
 @contextmanager
@@ -90,15 +94,15 @@ def settings_for(model: BaseSVM, backend: Backend, began: float | None = None) -
 
 
 def solve(
-    model: BaseSVM, source: Source, problems: list[DualProblem], settings: Settings
-) -> list[Solution]:
+    model: BaseSVM, source: Source, problems: Sequence[DualProblem], settings: Settings
+) -> Sequence[Solution]:
     """Solve problems over the rows of `source`, by the solver that the model names."""
     if settings.solver != "pairwise":
         return batch.solve(source, problems, settings)
     state = getattr(model, "random_state", None)
     seed = 0 if state is None else int(check_random_state(state).randint(2**31 - 1))
     driver = pairwise.PairwiseSMO(model.selection, seed=seed)
-    return pairwise.solve(source, problems, settings, driver)
+    return pairwise.solve(source, list(problems), settings, driver)
 
 
 def intercept(model: BaseSVM, problem: DualProblem, solution: Solution) -> float:
@@ -107,13 +111,14 @@ def intercept(model: BaseSVM, problem: DualProblem, solution: Solution) -> float
 
 
 def adopt(
-    model: BaseSVM, X: Any, source: Source, places: Indices, task: Task, ends: list[Solution]
+    model: BaseSVM, X: Any, source: Source, places: Indices, task: Task, ends: Sequence[Solution]
 ) -> None:
     """Set the fitted attributes from the solutions of the task's problems and of its extras.
 
     Row i of X is row `places[i]` of `source`.
     """
-    own, extra = ends[: len(task.problems)], ends[len(task.problems) :]
+    count = len(task.problems)
+    own, extra = (ends[:count], ends[count:]) if task.extras else (ends, [])
     # A fold that a limit cut short makes the probabilities as doubtful as any other result.
     model._adopt(X, source, task, own, [end for end in extra if end.status in LIMITS])
     if task.extras:

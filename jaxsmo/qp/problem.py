@@ -1,6 +1,5 @@
 """The one dual problem that every model reduces to."""
 
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,12 +39,6 @@ class DualProblem(NamedTuple):
     def take(self, variables: Indices) -> DualProblem:
         """Return the problem restricted to some variables."""
         return self.through(lambda field: field.take(variables, axis=-1))
-
-    def pieces(self, spans: list[slice]) -> list[DualProblem]:
-        """Return views of some runs of the variables, as problems of their own."""
-        vectors = [map(field.__getitem__, spans) for field in self[:6]]
-        vectors[4] = map(self.groups.__getitem__, zip(repeat(...), spans))
-        return list(map(DualProblem, *vectors, repeat(self.unit), repeat(self.margin_weights)))
 
     def through(self, cut: Any) -> DualProblem:
         """Apply `cut` to each field whose last axis is the variables."""

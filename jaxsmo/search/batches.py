@@ -138,7 +138,7 @@ class Poser:
                 if fold.is_permuted and candidate.may_warm_start and isinstance(model, SVC):
                     task.problems = list(map(_at_bounds, task.problems))
                 self._posed[key] = model, task
-        problems = [problem.over(rows) for problem in task.problems + task.extras]
+        problems = [problem.over(rows) for problem in task.with_extras]
         series = id(fold.y), candidate.path_key
         point = Point(problems, scored[:0] if needs_model else scored, candidate.position, series)
         return PosedFit(
@@ -197,7 +197,7 @@ class Batch:
         ]
         is_warm = self.sharing is Sharing.WARM
         solve = warm_start.solve_along if is_warm else warm_start.solve_together
-        solve(source, paths, lambda problems: fitting.solve(model, source, problems, settings))
+        solve(source, paths, lambda batch: list(fitting.solve(model, source, batch, settings)))
 
     def _own_source(self, fit: PosedFit) -> Source:
         if fit.scaling is None:

@@ -1,10 +1,12 @@
 """Solves a batch of problems over the same rows, by following the stages of its plan."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxsmo._util.arrays import retain_freed_memory
 from jaxsmo._util.threads import raise_if_cancelled
 from jaxsmo.engines.source import Source
+from jaxsmo.qp.joined import Problems
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import Solution, Status
 from jaxsmo.solvers import block, on_device, small
@@ -13,7 +15,9 @@ from jaxsmo.solvers.plan import Path, plan_fit
 from jaxsmo.solvers.settings import Settings
 
 
-def solve(source: Source, problems: list[DualProblem], settings: Settings) -> list[Solution]:
+def solve(
+    source: Source, problems: Sequence[DualProblem], settings: Settings
+) -> Sequence[Solution]:
     """Solve host problems over the rows of `source`, each from its `start`, and verify each.
 
     A path may leave a problem out of its result, or return it as `RUNNING` with the progress that
@@ -28,7 +32,14 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
 
     settings = replace(settings, report=report)
     ends: dict[int, Solution] = {}
-    for stage in plan_fit(source, problems, settings):
+    stages = plan_fit(source, problems, settings)
+    if stages and stages[0].path is Path.TINY:  # It takes every problem, and keeps them in arrays.
+        settings.explain(str(stages.pop(0)))
+        together = small.solve_tiny(source, Problems.of(problems), settings)
+        if (together.whole.status != Status.RUNNING).all():
+            return together
+        ends = dict(enumerate(together))
+    for stage in stages:
         unsolved = {
             number: problems[number]
             for number in stage.problems
@@ -38,8 +49,6 @@ def solve(source: Source, problems: list[DualProblem], settings: Settings) -> li
             continue
         settings.explain(str(stage._replace(problems=list(unsolved))))
         match stage.path:
-            case Path.TINY:
-                ends |= small.solve_tiny(source, unsolved, settings)
             case Path.SMALL:
                 ends |= small.solve(source, unsolved, settings)
             case Path.LINEAR:

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -138,19 +138,20 @@ class Checkpoint:
 class Run:
     """The problems to solve, the `Settings.note` to solve them with, and whether that is done."""
 
-    problems: list[DualProblem]
+    problems: Sequence[DualProblem]
     note: Callable[[int, Floats], None] = ignore_progress
     is_done: bool = False
 
 
 @contextmanager
 def kept_current(
-    path: FilePath | None, interval: float, problems: list[DualProblem]
+    path: FilePath | None, interval: float, problems: Sequence[DualProblem]
 ) -> Iterator[Run]:
     """Resume the problems from the file at `path`, if there is one, and close it afterwards."""
     if path is None:
         yield Run(problems)
         return
+    problems = list(problems)
     checkpoint = Checkpoint(path, interval, problems)
     run = Run(checkpoint.resume(problems), checkpoint.note)
     try:

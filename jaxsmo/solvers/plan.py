@@ -5,12 +5,12 @@ Each choice is a table whose rows are read from the top. A row says when it appl
 """
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo._util.arrays import Floats, Indices, is_sparse
+from jaxsmo._util.arrays import Floats, Indices, Mask, is_sparse
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo.engines import blocks, tiny
 from jaxsmo.engines.cpu.sparse import sparse_cost
@@ -24,6 +24,7 @@ from jaxsmo.engines.tuning import CPU, HOST_DRIVERS
 from jaxsmo.gram.design import Design
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.sparse import Densified
+from jaxsmo.qp.joined import sizes_of
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.runtime.backend import Backend, is_device_set
 from jaxsmo.solvers.settings import Settings
@@ -134,47 +135,51 @@ class _Facts(NamedTuple):
     largest_small: int  # the most variables of a problem that is solved as one block
     repays_small: bool  # whether the small problems repay compiling a program for them
     fewest_linear: float  # the variables from which the linear solver beats pair steps
+    sizes: Indices  # (p,) the variables of each problem
+    is_bounded: Callable[[int], bool]  # whether the problem of this number has a finite box
 
-    def is_small(self, problem: DualProblem) -> bool:
-        return len(problem.sample) <= self.largest_small
+    @property
+    def are_small(self) -> Mask:
+        return self.sizes <= self.largest_small
 
-    def suits_linear_solver(self, problem: DualProblem) -> bool:
-        if len(problem.sample) < self.fewest_linear or self.is_small(problem):
-            return False
-        return bool(np.isfinite(problem.upper - problem.lower).all())
+    @property
+    def suit_linear_solver(self) -> Mask:
+        suit = (self.sizes >= self.fewest_linear) & ~self.are_small
+        suit[suit] = [*map(self.is_bounded, np.flatnonzero(suit).tolist())]
+        return suit
 
 
 # A problem goes to the first path that applies to it. If that path does not finish the problem,
 # the next one that applies takes it over. The block driver finishes any problem.
-_PATHS: tuple[tuple[Path, Callable[[_Facts, DualProblem], bool], str], ...] = (
+_PATHS: tuple[tuple[Path, Callable[[_Facts], bool | Mask], str], ...] = (
     (
         Path.PAIRWISE,
-        lambda fit, problem: fit.solver == "pairwise",
+        lambda fit: fit.solver == "pairwise",
         "`solver` or `selection` asks for one pair at a time",
     ),
     (
         Path.TINY,
-        lambda fit, problem: fit.are_tiny and not fit.uses_device,
+        lambda fit: fit.are_tiny and not fit.uses_device,
         "there are many, and each would leave most of a working set empty",
     ),
     (
         Path.SMALL,
-        lambda fit, problem: not fit.uses_device and fit.repays_small and fit.is_small(problem),
+        lambda fit: fit.are_small & (fit.repays_small and not fit.uses_device),
         "all the variables fit in one working set",
     ),
     (
         Path.LINEAR,
-        lambda fit, problem: fit.solver == "auto" and fit.suits_linear_solver(problem),
+        lambda fit: fit.solver == "auto" and fit.suit_linear_solver,
         "the kernel is linear, and the rows are sparse or far outnumber the columns",
     ),
     (
         Path.DEVICE,
-        lambda fit, problem: fit.uses_device,
+        lambda fit: fit.uses_device,
         "it was asked for, or is the default on a GPU and on several CPU devices",
     ),
     (
         Path.BLOCK,
-        lambda fit, problem: True,
+        lambda fit: True,
         "it takes what is too large for the other paths, or what they left unfinished",
     ),
 )
@@ -219,12 +224,12 @@ def _are_tiny(source: Source, sizes: list[int], budget: int) -> bool:
     return source.can_cache and source.exact.is_symmetric and source.count**2 <= most
 
 
-def plan_fit(source: Source, problems: list[DualProblem], settings: Settings) -> list[Stage]:
+def plan_fit(source: Source, problems: Sequence[DualProblem], settings: Settings) -> list[Stage]:
     """Return the stages that may be needed to solve the problems, in the order of trying them."""
-    sizes = [len(problem.sample) for problem in problems]
+    sizes = sizes_of(problems)
     # Asking for the matrix converts the rows, which the linear solver would not need.
     largest = blocks.largest_whole_problem(source.exact) if min(sizes, default=0) <= SIDE else 0
-    small = sum(size <= largest for size in sizes)
+    small = int(np.count_nonzero((lengths := np.array(sizes)) <= largest))
     uses_device = uses_device_engine(source, settings)
     fit = _Facts(
         solver=settings.solver,
@@ -233,9 +238,11 @@ def plan_fit(source: Source, problems: list[DualProblem], settings: Settings) ->
         largest_small=largest,
         repays_small=small >= min(_FEWEST_SMALL, len(problems)) or source.is_linear,
         fewest_linear=_fewest_linear(source, uses_device),
+        sizes=lengths,
+        is_bounded=lambda n: bool(np.isfinite(problems[n].upper - problems[n].lower).all()),
     )
     stages = (
-        Stage(path, [n for n, problem in enumerate(problems) if applies(fit, problem)], reason)
+        Stage(path, np.flatnonzero(np.full(len(sizes), applies(fit))).tolist(), reason)
         for path, applies, reason in _PATHS
     )
     return [stage for stage in stages if stage.problems]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxsmo._util.arrays import Floats
+from jaxsmo.qp.joined import Solutions
 from jaxsmo.qp.solution import Solution, Status
 
 
@@ -50,6 +51,14 @@ class Settings:
         gaps = [float(end.gap) for end in ends.values() if end.status == Status.CONVERGED]
         self.report(len(gaps), max(gaps, default=math.inf))
         return ends
+
+    def published_together(self, first: int, ends: Solutions) -> None:
+        """The same for solutions numbered from `first`, as arrays if nobody takes notes."""
+        if self.note is not ignore_progress:
+            self.published(dict(enumerate(ends, first)))
+            return
+        gaps = ends.whole.gap[ends.whole.status == Status.CONVERGED]
+        self.report(len(gaps), float(gaps.max()) if len(gaps) else math.inf)
 
     @property
     def steps_allowed(self) -> float:

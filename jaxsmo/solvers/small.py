@@ -9,12 +9,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsmo._util.arrays import Floats, fitting
-from jaxsmo._util.threads import free_cores, mapper
+from jaxsmo._util.threads import free_cores, mapper, side_by_side
 from jaxsmo.engines import blocks, tiny
+from jaxsmo.engines.cpu import pairs
 from jaxsmo.engines.cpu.sharing import stored_if_cheaper
 from jaxsmo.engines.source import Source
-from jaxsmo.engines.stored_dots import with_stored_values
+from jaxsmo.engines.stored_dots import whole_matrix
 from jaxsmo.engines.tuning import HOST_DRIVERS
+from jaxsmo.qp.joined import Problems, Solutions, edges_of
 from jaxsmo.qp.problem import DualProblem
 from jaxsmo.qp.solution import AIM, Solution, conclude_from_fresh_errors, unstacked
 from jaxsmo.solvers.ill_conditioned.progress import BLOCK_STEPS
@@ -61,27 +63,22 @@ def solve(
         return {number: end for ends in each(solve_calls, jobs) for number, end in ends.items()}
 
 
-def solve_tiny(
-    source: Source, problems: dict[int, DualProblem], settings: Settings
-) -> dict[int, Solution]:
+def solve_tiny(source: Source, problems: Problems, settings: Settings) -> Solutions:
     """Solve many tiny problems from one stored matrix, by a program that suits every kernel."""
-    nothing, numbers = np.zeros(0, np.intp), iter(problems)
-    elements = [tiny.Element(None, problem, nothing) for problem in problems.values()]
-    size = fitting(max(len(p.sample) for p in problems.values()), HOST_DRIVERS.pair_sizes)
-    threads, counts = free_cores(source.workers), HOST_DRIVERS.pair_batches
-    calls = tiny.solve(
-        with_stored_values(source),
-        elements,
-        size,
-        settings.tol,
-        _step_limit(size, settings),
-        count=counts[len(elements) > threads * counts[0]],
-        threads=threads,
-    )
-    ends: dict[int, Solution] = {}
-    for results in calls:
-        ends |= settings.published({next(numbers): end for end, _ in results})
-    return ends
+    matrix, scale, sizes = whole_matrix(source), source.rounding_scale, np.diff(problems.edges)
+    size = fitting(sizes.max(), HOST_DRIVERS.pair_sizes)
+    is_long = size * problems.edges[-1] > HOST_DRIVERS.threaded_pairs
+    threads = free_cores(source.workers) if is_long else 1
+
+    def solve_call(call: slice) -> Solution:
+        work, limit = (source.backend, matrix, scale, problems, call), _step_limit(size, settings)
+        end = pairs.solve(*work, size=size, tol=settings.tol, limit=limit)
+        settings.published_together(call.start, Solutions(end, edges_of(sizes[call])))
+        return end
+
+    calls = pairs.into_calls(problems.edges, -(-len(problems) // threads))
+    ends = zip(*side_by_side(solve_call, calls, threads), strict=True)
+    return Solutions(Solution(*map(np.concatenate, ends)), problems.edges)
 
 
 def solve_and_score(
