@@ -28,6 +28,10 @@ def is_sparse(X: Matrix) -> bool:
     return hasattr(X, "indptr")
 
 
+def as_dense(X: Matrix) -> NDArray[Any]:
+    return np.asarray(X.toarray() if is_sparse(X) else X)
+
+
 def row_count(X: Any) -> int:
     """Count the rows of an array, a sparse matrix or a list of objects."""
     return int(X.shape[0]) if hasattr(X, "shape") else len(X)

@@ -5,8 +5,9 @@ from argparse import Namespace
 
 from jaxsmo._util.arrays import is_sparse
 from jaxsmo.cli import info, inputs, paths, report
+from jaxsmo.estimators import pipelines
 from jaxsmo.estimators.compression import compress
-from jaxsmo.files import data, steps, widths
+from jaxsmo.files import data, widths
 from jaxsmo.files.model import save
 from jaxsmo.files.reading import Piece
 
@@ -17,7 +18,7 @@ def run(options: Namespace) -> None:
     model, svm = inputs.model_to_use(options)
     pieces = data.read_rows(options.data, inputs.reading(options, svm), model)
     X = data.joined([Piece(rows.X, None) for rows in pieces]).X
-    if steps.split(model)[0]:
+    if pipelines.split(model)[0]:
         X = widths.matched(model, X)[1]
     elif is_sparse(X):  # A model that is widened to suit these rows would suit no others.
         svm._match_width = widths.any_width

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from jaxsmo._util.writing import atomic
 from jaxsmo.cli import paths
+from jaxsmo.estimators import pipelines
 from jaxsmo.files import libsvm_model, roles, steps
 from jaxsmo.files.model import load
 from jaxsmo.onnx.export import to_onnx
@@ -30,7 +31,7 @@ def _write_onnx(options: Namespace) -> None:
 
 def _write_libsvm(options: Namespace) -> None:
     model = load(options.model)
-    svm, scalers = steps.split(model)[1], steps.scalers(model)
+    svm, scalers = pipelines.split(model)[1], steps.scalers(model)
     if roles.expectations(model).categories:
         raise ValueError(_NEEDS_ONNX.format("takes no text columns"))
     if steps.imputers(model):

@@ -8,6 +8,7 @@ from sklearn.base import is_classifier, is_regressor
 
 from jaxsmo.cli import report
 from jaxsmo.cli.arguments import TYPES
+from jaxsmo.estimators import pipelines
 from jaxsmo.estimators.compressed import Compressed, original_type
 from jaxsmo.estimators.inputs import is_linear_model
 from jaxsmo.files import roles, steps
@@ -37,7 +38,7 @@ def _compression(svm: Compressed) -> dict[str, Any]:
 
 def describe(model: Any) -> dict[str, Any]:
     """Return what a model is and how its fit ended. What its file does not record is `None`."""
-    svm = steps.split(model)[1]
+    svm = pipelines.split(model)[1]
     names, _, categories, width, *_ = roles.expectations(model)
     kind = next(name for name, kind in TYPES.items() if kind == original_type(svm))
     facts = {"type": kind, **_kernel(svm)}
@@ -73,7 +74,7 @@ def describe(model: Any) -> dict[str, Any]:
 
 def run(options: Namespace) -> None:
     model = load(options.model)
-    layout = getattr(steps.split(model)[1], "file_layout_", {})
+    layout = getattr(pipelines.split(model)[1], "file_layout_", {})
     names = roles.expectations(model).names
     extras = {"column_names": names or None, "index_base": layout.get("index_base")}
     report.show(describe(model) | extras, options)

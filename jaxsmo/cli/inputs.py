@@ -6,7 +6,7 @@ from typing import Any
 
 from sklearn.base import is_classifier, is_regressor
 
-from jaxsmo.files import steps
+from jaxsmo.estimators import pipelines
 from jaxsmo.files.model import load
 from jaxsmo.files.reading import Reading
 from jaxsmo.runtime.backend import Backend
@@ -30,7 +30,7 @@ def reading(options: Namespace, svm: Any) -> Reading:
 def model_to_use(options: Namespace) -> tuple[Any, Any]:
     """Load MODEL for the device that was asked for. Return it, and the SVM that it ends in."""
     model = load(options.model)
-    svm = steps.split(model)[1]
+    svm = pipelines.split(model)[1]
     if options.device is not None:
         Backend.named(options.device)  # a prediction would fall back to another in silence
         svm.device = options.device

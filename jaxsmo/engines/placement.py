@@ -16,7 +16,7 @@ from jaxsmo.engines.tiled import Rows
 from jaxsmo.gram.centres import centred
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.gram.segments import SegmentRows, Segments
-from jaxsmo.gram.sparse import renumbered
+from jaxsmo.gram.sparse import compressed, renumbered
 from jaxsmo.runtime.backend import Backend
 
 # The devices' copies of one table. Its centre is either absent or always the same.
@@ -56,7 +56,7 @@ class Placement:
         return np.unique(own.indices) if own.shape[1] > max(own.nnz, 1 << 16) else None
 
     def _sparse(self, X: Matrix, centre: Floats | None) -> Matrix:
-        X = X if is_sparse(X) else type(self._own)(X)
+        X = X if is_sparse(X) else compressed(np.asarray(X))
         return renumbered(centred(X, centre), self._vocabulary)
 
     def segments(self, X: Matrix, centre: Floats | None, backend: Backend) -> Segments:

@@ -10,8 +10,8 @@ from jaxsmo._util.arrays import (
     Indices,
     Matrix,
     aligned,
+    as_dense,
     bucket,
-    is_sparse,
     rounded_up,
     row_squares,
     slices,
@@ -86,7 +86,7 @@ class DenseRows:
         count = self.count if index is None else len(index)
         for part in slices(count, max(_CHUNK_VALUES // self.width, 1)):
             rows = self.X[part if index is None else index[part]]
-            rows = rows.toarray() if is_sparse(rows) else rows
+            rows = as_dense(rows)
             yield part, rows if self.centre is None else rows - self.centre
 
     def _convert(self, index: Indices | None, out: Floats) -> None:
@@ -152,7 +152,7 @@ class DenseRows:
                 codes.decoded(codes.Coded(part, None, codes.Code(step, offsets[columns])))
             )
         part = self.X[rows, columns]
-        part = part.toarray() if is_sparse(part) else part
+        part = as_dense(part)
         part = part if self.centre is None else part - self.centre[columns]
         return np.asarray(part, self.dtype)
 

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo._util.arrays import Matrix
 from jaxsmo._util.jax_settings import standard_settings
-from jaxsmo.estimators import inputs
+from jaxsmo.estimators import inputs, pipelines
 from jaxsmo.estimators.agreement import Reference
 from jaxsmo.estimators.imitation import Attempts, exact_form, goal_of, imitation
 from jaxsmo.estimators.predictor import Predictor
@@ -144,10 +144,8 @@ def _compress_svm(
 
 def _steps(model: Any) -> list[Any]:
     """Return a model's transformers and then its last step, which may be in a nested pipeline."""
-    if not isinstance(model, Pipeline):
-        return [model]
-    *front, last = (step for _, step in model.steps)
-    return [*(step for step in front if step not in (None, "passthrough")), *_steps(last)]
+    front, last = pipelines.split(model)
+    return [model] if last is model else [*front, *_steps(last)]
 
 
 def _ending_in(svm: Any, model: Any) -> Any:

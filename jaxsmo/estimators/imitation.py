@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.base import is_classifier, is_regressor
 from tqdm import tqdm
 
-from jaxsmo._util.arrays import Matrix, is_sparse
+from jaxsmo._util.arrays import Matrix, as_dense, is_sparse
 from jaxsmo.estimators.agreement import Comparison, Reference
 from jaxsmo.estimators.catalogue import COMPRESSED
 from jaxsmo.estimators.compressed import original_type
@@ -26,10 +26,6 @@ _INHERITED = (
     *("n_features_in_", "shape_fit_", "file_layout_", "_match_width"),
     *("classes_", "_coding", "_label_dtype", "probA_", "probB_", "epsilon_"),
 )
-
-
-def _dense(matrix: Matrix) -> np.ndarray:
-    return np.asarray(matrix.toarray() if is_sparse(matrix) else matrix)
 
 
 def goal_of(svm: Any) -> Goal:
@@ -72,7 +68,7 @@ def exact_form(svm: Any) -> Reduced:
     count, outputs = expansion.vectors.shape[0], len(expansion.intercept)
     if not (expansion._has_coef and outputs < count):
         sizes = svm.n_support_ if groups > 1 else np.array([count])
-        return Reduced(expansion.vectors.copy(), _dense(svm.dual_coef_).copy(), sizes)
+        return Reduced(expansion.vectors.copy(), as_dense(svm.dual_coef_).copy(), sizes)
     coef = expansion.coef.copy()
     vectors = sparse.csr_array(coef) if is_sparse(expansion.vectors) else coef
     if groups == 1:
@@ -93,7 +89,7 @@ class Attempts:
         self.tried: dict[int, Comparison] = {}  # by the count of vectors
         if X.shape[1] > svm.n_features_in_:  # The vectors stay zero in columns that are new.
             X = X[:, : svm.n_features_in_]
-        X = sparse.csr_array(X) if is_sparse(svm.support_vectors_) else _dense(X)
+        X = sparse.csr_array(X) if is_sparse(svm.support_vectors_) else as_dense(X)
         generator = np.random.default_rng([seed, 0])
         self._examples = Examples.of(svm._expansion, goal_of(svm), X, svm.device, generator)
 

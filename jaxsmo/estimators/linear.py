@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsmo._util.arrays import Floats, Matrix, is_sparse, row_count
+from jaxsmo._util.arrays import Floats, Matrix, as_dense, is_sparse, row_count
 from jaxsmo._util.forks import is_xla_lost
 from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo.estimators import inputs, labels
@@ -98,11 +97,11 @@ class BaseLinear(BaseEstimator, ABC):  # type: ignore[misc]
         X, weights = self._rows(X, reset=False), self.weights_by_output()
         with np.errstate(over="ignore", invalid="ignore"):
             if isinstance(X, DeviceMatrix):
-                weights = weights.toarray() if is_sparse(weights) else weights
+                weights = as_dense(weights)
                 product = X.backend.run(_product, X.array, weights)
             else:
                 product = _product(X, weights)
-            scores = np.asarray(product.toarray() if sparse.issparse(product) else product)
+            scores = as_dense(product)
             scores = scores + self.intercept_
         if not np.isfinite(scores).all():
             raise ValueError("X holds values so large that the scores overflow.")

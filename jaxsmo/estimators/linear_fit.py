@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxsmo._util.arrays import Floats, is_sparse, retain_freed_memory
+from jaxsmo._util.arrays import Floats, as_dense, retain_freed_memory
 from jaxsmo._util.memory import require_memory
 from jaxsmo.engines.linear import LinearEngine
 from jaxsmo.estimators.progress import showing_progress
@@ -57,7 +57,7 @@ def _start(rows: LinearRows, last: BaseLinear | None, shape: tuple[int, int]) ->
     theta = np.zeros(shape)
     if last is not None and last.weights_by_output().shape == (shape[0], rows.width):
         weights = last.weights_by_output()[:, rows.columns]
-        theta[:, : weights.shape[1]] = weights.toarray() if is_sparse(weights) else weights
+        theta[:, : weights.shape[1]] = as_dense(weights)
         theta[:, weights.shape[1] :] = np.reshape(last.intercept_, (-1, 1))
     return theta
 

@@ -15,12 +15,11 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from jaxsmo import kernels
-from jaxsmo._util.arrays import Floats
+from jaxsmo._util.arrays import Floats, as_dense
 from jaxsmo.estimators.compressed import original_type
 from jaxsmo.estimators.inputs import wants_probability
 from jaxsmo.files import cells, libsvm_text, state, steps, words
 from jaxsmo.files.attributes import Record
-from jaxsmo.files.widths import dense
 from jaxsmo.gram.sources import precomputed
 
 _TYPES = {
@@ -227,7 +226,7 @@ def model_lines(svm: Any) -> Iterator[str]:
         vectors: Iterator[str] = (f"0:{row + 1}" for row in svm.support_)
     else:
         vectors = libsvm_text.pairs(svm.support_vectors_, index_base(svm))
-    for coefficients, vector in zip(sign * dense(svm.dual_coef_).T, vectors, strict=True):
+    for coefficients, vector in zip(sign * as_dense(svm.dual_coef_).T, vectors, strict=True):
         yield f"{' '.join(map(words.plain, coefficients.tolist()))} {vector} \n"
 
 

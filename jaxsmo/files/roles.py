@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxsmo._util.arrays import Mask
+from jaxsmo.estimators import pipelines
 from jaxsmo.files import identifiers, steps, words
 from jaxsmo.files.gaps import Gaps
 from jaxsmo.files.reading import Expected, Layout, Piece, Reading, Rows
@@ -216,7 +217,7 @@ def for_training(block: TableRows, reading: Reading) -> Roles:
 
 def expectations(model: Any) -> Expected:
     """Return what a fitted model knows of its rows."""
-    front, svm = steps.split(model)
+    front, svm = pipelines.split(model)
     first = [*front, svm][0]
     layout = getattr(svm, "file_layout_", {})
     return Expected(

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from sklearn.base import is_classifier, is_outlier_detector
 
+from jaxsmo._util.arrays import as_dense
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.catalogue import COMPRESSED, MODELS, STORED
 from jaxsmo.estimators.compressed import Compressed
@@ -40,7 +41,7 @@ def svm_record(model: Any) -> Record:
         return record
     record.parameters.pop("checkpoint", None)  # a path of this machine
     record.fitted["kernel"] = "precomputed" if model.kernel_ is precomputed else model.kernel_
-    record.fitted["dual_coef_"] = widths.dense(model.dual_coef_)
+    record.fitted["dual_coef_"] = as_dense(model.dual_coef_)
     return record
 
 

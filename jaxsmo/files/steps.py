@@ -9,11 +9,11 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.impute import SimpleImputer
-from sklearn.pipeline import Pipeline
 from sklearn.utils.sparsefuncs import mean_variance_axis, min_max_axis
 from sklearn.utils.validation import check_array, validate_data
 
 from jaxsmo._util.arrays import Floats, Matrix, is_sparse
+from jaxsmo.estimators import pipelines
 from jaxsmo.files import cells, words
 from jaxsmo.gram.centres import centred
 
@@ -25,21 +25,15 @@ _DENSE_SHARE = 0.5
 _MOST_WIDENING = 8
 
 
-def split(model: Any) -> tuple[list[Any], Any]:
-    """Return a model's steps before its SVM, and the SVM."""
-    if not isinstance(model, Pipeline):
-        return [], model
-    *front, svm = (step for _, step in model.steps)
-    return [step for step in front if step not in (None, "passthrough")], svm
-
-
 def imputers(model: Any) -> list[SimpleImputer]:
-    return [step for step in split(model)[0] if isinstance(step, SimpleImputer)]
+    return [step for step in pipelines.split(model)[0] if isinstance(step, SimpleImputer)]
 
 
 def scalers(model: Any) -> list[Any]:
     """Return the steps that a stored model scales its rows with."""
-    return [step for step in split(model)[0] if not isinstance(step, Columns | SimpleImputer)]
+    return [
+        step for step in pipelines.split(model)[0] if not isinstance(step, Columns | SimpleImputer)
+    ]
 
 
 def resized(X: Matrix, width: int) -> sparse.csr_array:

@@ -8,14 +8,11 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import get_tags
 
-from jaxsmo._util.arrays import Matrix, is_sparse
+from jaxsmo._util.arrays import Matrix, as_dense, is_sparse
+from jaxsmo.estimators import pipelines
 from jaxsmo.estimators.inputs import is_linear_model
-from jaxsmo.files.steps import Columns, Scaler, resized, split
+from jaxsmo.files.steps import Columns, Scaler, resized
 from jaxsmo.gram.sources import precomputed
-
-
-def dense(matrix: Matrix) -> np.ndarray:
-    return np.asarray(matrix.toarray() if is_sparse(matrix) else matrix)
 
 
 def reconciled(model: Any, X: Matrix) -> tuple[Any, Matrix]:
@@ -46,7 +43,7 @@ def reconciled(model: Any, X: Matrix) -> tuple[Any, Matrix]:
     vectors = resized(model.support_vectors_, width)
     if not is_sparse(model.support_vectors_) and len(new) <= model.n_features_in_:
         vectors = vectors.toarray()
-    wider._assemble(model.kernel_, vectors, dense(model.dual_coef_), model.intercept_)
+    wider._assemble(model.kernel_, vectors, as_dense(model.dual_coef_), model.intercept_)
     wider._expansion.is_balanced = model._expansion.is_balanced
     return wider, sparse.csr_array((X.data, columns, X.indptr), shape=(X.shape[0], width))
 
@@ -54,7 +51,7 @@ def reconciled(model: Any, X: Matrix) -> tuple[Any, Matrix]:
 def renumber_kernel_columns(model: Any, columns: np.ndarray, width: int) -> None:
     """Have an SVM that was fitted on these (n,) `columns` of a kernel matrix take all `width`."""
     model.support_, model.n_features_in_ = columns[model.support_].astype(np.int32), width
-    model._assemble(precomputed, model.support_, dense(model.dual_coef_), model.intercept_)
+    model._assemble(precomputed, model.support_, as_dense(model.dual_coef_), model.intercept_)
 
 
 def _was_sparse(front: list[Any], last: Any) -> bool:
@@ -66,7 +63,7 @@ def _was_sparse(front: list[Any], last: Any) -> bool:
 
 def matched(model: Any, X: Any) -> tuple[Any, Any]:
     """Like `reconciled`, for any model and any piece of a data file."""
-    front, last = split(model)
+    front, last = pipelines.split(model)
     if not is_sparse(X):
         return model, X
     if not front:

@@ -15,6 +15,7 @@ from jaxsmo._util.arrays import (
     Floats,
     Indices,
     Matrix,
+    as_dense,
     bucket,
     is_sparse,
     row_count,
@@ -117,7 +118,7 @@ class Expansion:
         """`coef` transposed, and dense if there is room: sparse products have a long start."""
         if is_sparse(self.coef) and np.prod(self.coef.shape) > _CHUNK_VALUES:
             return self.coef.T.tocsr()
-        return np.ascontiguousarray((self.coef.toarray() if is_sparse(self.coef) else self.coef).T)
+        return np.ascontiguousarray(as_dense(self.coef).T)
 
     @cached_property
     def _has_coef(self) -> bool:
@@ -177,9 +178,7 @@ class Expansion:
         if self._has_coef:
             coef = self._coef_by_column
             product: Matrix = X @ coef
-            return np.asarray(
-                (product.toarray() if is_sparse(product) else product) + self.intercept
-            )
+            return np.asarray(as_dense(product) + self.intercept)
         if isinstance(kernel, Kernel):
             return self._weigh(self._direct, X, self._direct.height)
         height = bucket(_CHUNK_VALUES // (4 * row_count(vectors)), 1)
@@ -201,6 +200,8 @@ class Expansion:
         if backend not in self._sources:
             kernel = Polynomial(degree=1) if isinstance(self.kernel, Linear) else self.kernel
             source = Source(kernel, self.vectors, backend, may_shift=self.is_balanced)
+            # Only a product with one vector gains from rows that are mostly zeros.
+            source = source.compressed() if len(self.intercept) == 1 else source
             source.keeping_float64()
             self._sources[backend] = source
         return self._sources[backend]

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsmo import __version__
 from jaxsmo._util.imports import imported
+from jaxsmo.estimators import pipelines
 from jaxsmo.estimators.catalogue import STORED
 from jaxsmo.estimators.predictor import Predictor
 from jaxsmo.files import steps, words
@@ -26,7 +27,7 @@ PRODUCER = "jaxsmo"
 def _flattened(model: Any) -> Iterator[Any]:
     """Yield the fitted steps that a prediction goes through."""
     if isinstance(model, Pipeline):
-        front, last = steps.split(model)
+        front, last = pipelines.split(model)
         for step in [*front, last]:
             yield from _flattened(step)
     elif hasattr(model, "best_estimator_"):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from jaxsmo._util.arrays import Floats, Matrix, is_sparse
+from jaxsmo._util.arrays import Floats, Matrix, as_dense, is_sparse
 from jaxsmo.onnx.graph import Tensor, joined
 
 Term = Callable[[Tensor, Tensor], Tensor]
@@ -21,7 +21,7 @@ _LARGE = 1 << 25
 def as_array(rows: Tensor, matrix: Matrix) -> Floats:
     """Make a matrix dense, unless it would not fit in the graph of `rows`."""
     rows.graph.check_room(8 * matrix.shape[0] * matrix.shape[1])
-    return np.asarray(matrix.toarray() if is_sparse(matrix) else matrix)
+    return as_dense(matrix)
 
 
 def _without_unused_columns(rows: Tensor, matrix: Matrix) -> tuple[Tensor, Matrix]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsmo._util.arrays import is_sparse
+from jaxsmo._util.arrays import as_dense
 from jaxsmo._util.jax_settings import standard_settings
 from jaxsmo.engines.device.values import weighted
 from jaxsmo.gram.sources import precomputed
@@ -96,7 +96,7 @@ def _rows_and_weights(expansion: Expansion, columns: int) -> tuple[Kernel, Any, 
         by_column = np.zeros((columns, weights.shape[0]))
         by_column[vectors] = weights.toarray().T
         return Precomputed(), np.zeros((0, columns)), by_column
-    rows = as_array("For a Fit, X", vectors.toarray() if is_sparse(vectors) else vectors)
+    rows = as_array("For a Fit, X", as_dense(vectors))
     return kernel if isinstance(kernel, Kernel) else Function(kernel), rows, weights.toarray().T
 
 

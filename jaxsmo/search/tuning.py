@@ -15,7 +15,7 @@ from sklearn.model_selection import check_cv
 from tqdm import trange
 
 from jaxsmo import kernels
-from jaxsmo._util.arrays import Floats, is_sparse, row_count
+from jaxsmo._util.arrays import Floats, as_dense, is_sparse, row_count
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.base import BaseSVM
 from jaxsmo.pure.arguments import PER_COLUMN
@@ -73,7 +73,7 @@ def _dense(X: Any) -> Floats:
             f"tune makes a sparse X dense, up to {_MOST_DENSE_VALUES:,} values; X has shape "
             f"{X.shape}. Use GridSearchCV."
         )
-    return np.asarray(X.toarray() if is_sparse(X) else X)
+    return as_dense(X)
 
 
 def _named(setting: Setting) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, padded
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, as_dense, padded
 from jaxsmo.engines.rows import DenseRows
 from jaxsmo.gram.remote import DeviceMatrix
 from jaxsmo.runtime.backend import Backend
@@ -40,7 +40,7 @@ def _values_from(X: Matrix, first: int, height: int, size: int) -> Floats:
         values = X[first:].ravel()[:size]  # a view, which spares the host a copy
     else:
         rows = X[first : first + height]
-        values = (rows.toarray() if is_sparse(rows) else rows).ravel()
+        values = as_dense(rows).ravel()
     return values if len(values) == size else padded(values, size)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, is_sparse, row_squares
+from jaxsmo._util.arrays import AnyArray, Floats, Indices, Matrix, as_dense, is_sparse, row_squares
 from jaxsmo.models import multiclass
 from jaxsmo.models.expansion import Expansion
 
@@ -70,7 +70,7 @@ def _blends(X: Matrix, count: int, generator: np.random.Generator) -> Matrix:
         others = generator.choice(X.shape[0], size, replace=False)
         rows, partners = X[own], X[others]
         dots = rows @ partners.T
-        distances = squares[others] - 2 * (dots.toarray() if is_sparse(dots) else dots)
+        distances = squares[others] - 2 * as_dense(dots)
         distances[own[:, None] == others] = np.inf
         changes = partners[distances.argmin(1)] - rows
         shares: AnyArray = generator.random((_PARTNERS, 1))

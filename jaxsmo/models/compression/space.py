@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from jaxsmo._util.arrays import Floats, Matrix, capacity, is_sparse
+from jaxsmo._util.arrays import Floats, Matrix, as_dense, capacity, is_sparse
 from jaxsmo.gram.centres import centred, evenly_spaced, find_centre
 from jaxsmo.kernels import Kernel, is_built_in
 
@@ -46,7 +46,7 @@ class Space:
     def points(self, X: Matrix) -> Floats:
         """Return rows as (n, width) points."""
         X = self.narrowed(X)
-        return np.asarray(X.toarray() if is_sparse(X) else X)
+        return as_dense(X)
 
     def spreads(self, X: Matrix) -> Floats:
         """Return the (width,) standard deviations of the columns."""
