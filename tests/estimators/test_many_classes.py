@@ -12,6 +12,7 @@ from sklearn.metrics.pairwise import laplacian_kernel
 import jaxsmo
 from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.models.multiclass import rows_of_pairs
+from jaxsmo.qp import joined
 from jaxsmo.solvers import small
 from tests.spies import spy
 
@@ -52,6 +53,27 @@ def test_tiny_pairs_match_scikit_learn(name, options, rows, monkeypatch):
         ours.decision_function(rows), theirs.decision_function(rows), atol=1e-3
     )
     np.testing.assert_array_equal(ours.support_, theirs.support_)
+
+
+@pytest.mark.parametrize(("classes", "size"), [(40, 3), (24, 40)])
+def test_pairs_that_take_several_calls_are_never_made_one_by_one(classes, size, monkeypatch):
+    monkeypatch.setattr(joined._Joined, "_items", None)
+    random, y = np.random.default_rng(2), np.arange(classes * size) % classes
+    rows = random.normal(size=(len(y), 5)) + random.normal(size=(classes, 5))[y]
+    options = {"tol": TOL, "decision_function_shape": "ovo"}
+    ours = jaxsmo.SVC(**options, solver="block").fit(rows, y)
+    expected = svm.SVC(**options).fit(rows, y).decision_function(rows[:20])
+    np.testing.assert_allclose(ours.decision_function(rows[:20]), expected, atol=1e-4)
+
+
+def test_tiny_pairs_resume_from_a_checkpoint(tmp_path):
+    model = jaxsmo.SVC(tol=TOL, solver="block", checkpoint=tmp_path / "fit")
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        model.set_params(max_iter=20).fit(X, LABELS)
+    model.set_params(max_iter=-1).fit(X, LABELS)
+    cold = jaxsmo.SVC(tol=TOL, solver="block").fit(X, LABELS)
+    assert model.n_iter_.sum() < cold.n_iter_.sum()
+    np.testing.assert_allclose(model.objective_, cold.objective_, rtol=1e-9)
 
 
 def test_tiny_pairs_stop_at_max_iter():
