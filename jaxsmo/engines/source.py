@@ -45,6 +45,8 @@ class Source:
     # Whether a solver that stores the exact values should leave them in `stored`, for later use.
     keeps_stored = False
     stored: Gram | None = None
+    # The point that `compressed` has subtracted from X, and so must be from other rows.
+    _origin: Floats | None = None
 
     def __init__(
         self,
@@ -91,11 +93,16 @@ class Source:
             if not (kernel.uses_dots() and is_faster_sparse(X.shape[1], nonzeros)):
                 return self
             other = copy.copy(self)
-            other.X = X.matrix if isinstance(X, Densified) else compressed(X)
+            # Scaled one-hot columns have zeros only once they are centred, so the copy is.
+            other.centre, other._origin = None, self.centre
+            other.X = other._from_origin(X.matrix if isinstance(X, Densified) else X)
             other._kept, other._placement, other._other_form = {}, Placement(other.X), []
             self._other_form.append(other)
         other = self._other_form[0].with_kernel(kernel)
         return other if other.is_linear or other.has_tile_formula else self
+
+    def _from_origin(self, X: Matrix) -> Matrix:
+        return centred(X, self._origin) if is_sparse(X) else compressed(X, self._origin)
 
     @cached_property
     def may_pad(self) -> bool:
@@ -196,6 +203,8 @@ class Source:
 
         `swap` exchanges the two sides; it needs `has_tile_formula`.
         """
+        if other is not None and self._origin is not None:
+            other = self._from_origin(other)
         kernel, left = self.formula, self.X if other is None else other
         if not isinstance(kernel, Kernel):
             backend = self.backend.precise

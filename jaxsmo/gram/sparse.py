@@ -58,15 +58,17 @@ def entries_of(starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
     return owner, np.arange(len(owner)) + (starts - (lengths.cumsum() - lengths))[owner]
 
 
-def compressed(X: Floats) -> Matrix:
-    """Return dense rows as a CSR matrix, several times as fast as SciPy's constructor."""
+def compressed(X: Floats, centre: Floats | None = None) -> Matrix:
+    """Return dense rows less a centre as CSR, several times as fast as SciPy's constructor."""
     width, parts = X.shape[1], []
     for rows in slices(len(X), max(_CHUNK_VALUES // width, 1)):
-        places = np.flatnonzero(X[rows] != 0)
+        places = np.flatnonzero(X[rows] != (0 if centre is None else centre))
         owners = places // width
         lengths = np.bincount(owners, minlength=rows.stop - rows.start)
         parts.append((X[rows].take(places), (places - owners * width).astype(np.int32), lengths))
     data, columns, lengths = map(np.concatenate, zip(*parts, strict=True))
+    if centre is not None:
+        data -= centre[columns]
     pointers = np.cumulative_sum(lengths, include_initial=True)
     index = sparse.get_index_dtype(maxval=len(data))
     return sparse.csr_array((data, columns, pointers.astype(index)), X.shape)

@@ -53,6 +53,19 @@ def test_only_rows_that_gain_are_compressed(kernel, rows, is_compressed):
     assert sparse.issparse(source.compressed().X) == is_compressed
 
 
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_standardised_rows_keep_their_zeros(kernel):
+    rows = (X - X.mean(0)) / X.std(0)
+    held = Source(kernels.RBF(0.01), rows, Backend.named("cpu")).compressed().X
+    assert held.nnz <= np.count_nonzero(X)
+    params = {"kernel": kernel, "gamma": 0.01, "C": 0.1, "tol": 1e-6}
+    model = jaxsmo.SVC(**params, device="cpu").fit(rows, y)
+    expected = svm.SVC(**params).fit(rows, y).decision_function(rows)
+    for form in (np.asarray, sparse.csr_array):
+        assert_allclose(model.decision_function(form(rows)), expected, atol=1e-3)
+        assert_array_equal(model.predict(form(rows)), model.decision_function(rows) >= 0)
+
+
 def test_the_copy_goes_with_its_source():
     source = Source(kernels.RBF(0.1), X, Backend.named("cpu"))
     copy = weakref.ref(source.compressed().X)
