@@ -1,4 +1,5 @@
-PYTHON ?= python$(shell cat .python-version)
+# The tests need the version in .python-version. The demo also runs on a later one.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The CUDA plugin is large and warns where there is no card, so it is kept apart.

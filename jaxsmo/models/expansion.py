@@ -200,7 +200,7 @@ class Expansion:
         if backend not in self._sources:
             kernel = Polynomial(degree=1) if isinstance(self.kernel, Linear) else self.kernel
             source = Source(kernel, self.vectors, backend, may_shift=self.is_balanced)
-            # Only a product with one vector gains from rows that are mostly zeros.
+            # A product with one vector has a routine of its own for sparse rows.
             source = source.compressed() if len(self.intercept) == 1 else source
             source.keeping_float64()
             self._sources[backend] = source

@@ -33,7 +33,7 @@ def masks(problem: DualProblem, beta: AnyArray, dtype: Any = None) -> Masks:
     can_rise, can_fall = (beta < problem.upper)[..., None, :], (beta > problem.lower)[..., None, :]
     if problem.groups.shape[-2] > 1:
         can_rise, can_fall = can_rise & problem.groups, can_fall & problem.groups
-    if xp is np:  # Its `where` branches on each element, which takes five times as long.
+    if xp is np:  # Its `where` branches on each element, which is slower than this.
         low, high = (np.asarray(end).view(f"i{infinity.itemsize}") for end in (-infinity, infinity))
         return Masks((~can_rise * low).view(dtype), (~can_fall * high).view(dtype))
     return Masks(xp.where(can_rise, zero, -infinity), xp.where(can_fall, zero, infinity))
