@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import skl2onnx
 from onnx import helper
 from sklearn import model_selection
 from sklearn.base import is_classifier, is_regressor
@@ -19,7 +20,6 @@ from jaxsmo.files import words
 from jaxsmo.files.steps import Columns, Scaler
 from jaxsmo.onnx import steps, svm
 from jaxsmo.onnx.graph import OLDEST_OPSET, Graph, Tensor, joined
-from jaxsmo.onnx.library import skl2onnx
 from jaxsmo.search.grid import GridSearchCV
 
 _registration, data_types = skl2onnx.common._registration, skl2onnx.common.data_types

@@ -1,6 +1,7 @@
 """`to_onnx`. docs/serving.md describes the graph's inputs and outputs."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +86,9 @@ def to_onnx(model: Any, X: Any = None, *, target_opset: int = 18) -> ModelProto:
     float32 stays float32.
     """
     try:
-        converters = imported("onnx.converters")
+        # skl2onnx warns about one of its own imports, which a user can do nothing about.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            converters = imported("onnx.converters")
     except ImportError as error:
         raise ImportError(
             'Exporting to ONNX needs skl2onnx and onnx. Run pip install ".[onnx]" in the jaxsmo '

@@ -85,8 +85,7 @@ def test_a_range_file_is_refused(capsys):
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "skl2onnx", None)
-    for module in ("converters", "library"):
-        monkeypatch.delitem(sys.modules, f"jaxsmo.onnx.{module}", raising=False)
+    monkeypatch.delitem(sys.modules, "jaxsmo.onnx.converters", raising=False)
     assert run("export model out.onnx") == 1
     assert re.fullmatch(r"jaxsmo: error: .*needs skl2onnx.*\[onnx\].*\n", capsys.readouterr().err)
 

@@ -20,10 +20,10 @@ def test_one_import_lets_skl2onnx_know_our_models():
     run_python(f"import jaxsmo.onnx.converters, skl2onnx; {REGISTERED}")
 
 
-def test_scikit_learn_is_left_as_it_was():
+def test_an_export_passes_on_no_warning_from_its_imports():
     run_python(
-        "from sklearn import linear_model; before = dir(linear_model);"
-        "import jaxsmo.onnx.converters; assert dir(linear_model) == before"
+        "import warnings; from jaxsmo import SVC, to_onnx; model = SVC().fit([[0], [1]], [0, 1]);"
+        "warnings.simplefilter('error', UserWarning); to_onnx(model)"
     )
 
 
