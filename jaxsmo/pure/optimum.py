@@ -17,9 +17,9 @@ from jaxsmo.engines.device.layout import is_worth_storing, lay_out, tile_for, wo
 from jaxsmo.engines.device.state import Batch, errors_of
 from jaxsmo.engines.device.target import Target
 from jaxsmo.engines.device.values import Computed, Dense, Stored, Values, stored_by_squares
-from jaxsmo.engines.tuning import Tuning
+from jaxsmo.engines.tuning import CPU, Tuning
 from jaxsmo.kernels import Linear
-from jaxsmo.pure import products
+from jaxsmo.pure import binary, products
 from jaxsmo.pure.check import Checker, Data
 from jaxsmo.pure.kernels import Precomputed
 from jaxsmo.qp.problem import DualProblem
@@ -49,12 +49,16 @@ def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, 
     kernel, X, _ = data
     if isinstance(kernel, Precomputed):
         return Stored(X.T), Stored(X.T), None
-    exact = Computed(products.formula(kernel, X), Dense.of(X))
+    table = Dense.of(X)
+    exact = Computed(products.formula(kernel, X), table)
     if len(X) <= tuning.stored_rows and not isinstance(kernel, Linear):
         work = work_per_value(kernel, X.shape[1])
         if is_worth_storing(tuning, len(X), work, [len(X)] * problems):
             matrix = stored_by_squares(exact, len(X), tuning.stored_tile)
             return matrix, matrix, None
+    if tuning == CPU and binary.may_gain(exact.kernel, X.shape[1]):
+        either = binary.BitsOrRows.of(exact.kernel, table)
+        return either, either, None
     formula, scale = products.formula_for_steps(kernel, X)
     return exact._replace(kernel=formula), exact, scale
 

@@ -17,6 +17,9 @@ from jaxsmo.qp.solution import Status
 
 # Shrinking is first undone at this multiple of the aim, since a row that returns later undoes more.
 _EARLY_UNSHRINKING = 150
+# A dropped row catches up on everything since the first row was dropped, which wastes its updates
+# in between. So the first drop waits until it keeps no more than this share of the rows.
+_FIRST_KEPT = 0.5
 # Steps cannot resolve a gap below so many epsilons of what one variable adds to a score.
 _RESOLUTION = 4
 
@@ -130,5 +133,10 @@ def with_rounding_of(state: State, scale: Array, change: Array) -> State:
 def shrunk(batch: Batch, state: State, dtype: Any) -> State:
     """Drop the rows whose variables are far from violating the optimality conditions."""
     is_kept = working_set.shrink(standing_of(batch, state, dtype), state.summary.ends)
-    is_active = jnp.where(state.is_descending, batch.by_rows(is_kept).any(0), state.is_active)
-    return state._replace(is_active=is_active)
+    is_kept, is_current = batch.by_rows(is_kept).any(0), state.is_active.all()
+    is_due = state.is_descending & ~(is_current & (is_kept.mean() > _FIRST_KEPT))
+    return state._replace(
+        is_active=jnp.where(is_due, is_kept, state.is_active),
+        last_beta=jnp.where(is_current, state.beta, state.last_beta),
+        last_scores=jnp.where(is_current, state.scores, state.last_scores),
+    )
