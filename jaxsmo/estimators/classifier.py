@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from sklearn.utils import check_random_state
 
-from jaxsmo._util.arrays import Floats, Indices, Mask
+from jaxsmo._util.arrays import Floats, Indices, Mask, slices
+from jaxsmo._util.threads import free_cores, mapper
 from jaxsmo.engines.source import Source
 from jaxsmo.estimators import inputs
 from jaxsmo.estimators.answers import ClassPredictor
@@ -24,6 +25,8 @@ from jaxsmo.qp.solution import Solution
 _NEVER = -1e30
 # Problems are posed as one batch unless padding would make it this many times as large.
 _MOST_PADDING = 3
+# Sigmoids are fitted together on about so many rows, which stay in the processor's cache.
+_CALIBRATED_ROWS = 1 << 14
 
 
 class _Split(NamedTuple):
@@ -153,7 +156,7 @@ class BaseClassifier(ClassPredictor, BaseSVM):
     ) -> None:
         """Fit each output's sigmoid to the scores that its folds give their held-out rows."""
 
-        def sigmoid(split: _Split, fold: Indices, numbers: range) -> tuple[float, float]:
+        def held_out_scores(split: _Split, fold: Indices, numbers: range) -> Floats:
             tested = {n: fold == held for held, n in enumerate(numbers) if np.isfinite(ends[n].gap)}
             products = [
                 MatVec(
@@ -166,12 +169,22 @@ class BaseClassifier(ClassPredictor, BaseSVM):
             found = (source.stored or source.exact).times_each(products)
             for (number, is_held), values in zip(tested.items(), found, strict=True):
                 scores[is_held] = values + ends[number].intercept
-            return probability.fit_sigmoid(scores, *split[1:])
+            return scores
+
+        def sigmoids(part: slice) -> tuple[Floats, Floats]:
+            splits = [split for split, *_ in task.context[part]]
+            _, *labels = map(np.concatenate, zip(*splits, strict=True))
+            scores = np.concatenate([held_out_scores(*folds) for folds in task.context[part]])
+            return probability.fit_sigmoids(
+                scores, *labels, edges_of([len(s.rows) for s in splits])
+            )
 
         slopes = np.zeros(len(task.constants))
         biases = -40.0 * np.sign(task.constants)  # an output with one class is certain
-        sigmoids = [sigmoid(*folds) for folds in task.context]
-        slopes[task.outputs], biases[task.outputs] = np.transpose(sigmoids)
+        longest = max(len(fold) for _, fold, _ in task.context)
+        parts = list(slices(len(task.context), max(_CALIBRATED_ROWS // longest, 1)))
+        with mapper(min(free_cores(source.workers), len(parts))) as each:
+            slopes[task.outputs], biases[task.outputs] = np.hstack([*each(sigmoids, parts)])
         # LIBSVM's binary sigmoid is for the first class, on a score of the opposite sign.
         self.probA_, self.probB_ = slopes, -biases if self._coding == "binary" else biases
 

@@ -1,5 +1,7 @@
 """Probabilities from scores: Platt's sigmoid, and the coupling of one-vs-one estimates."""
 
+from functools import partial
+
 import numpy as np
 from scipy.special import expit, logit
 
@@ -23,39 +25,47 @@ def deal_folds(is_positive: Mask, generator: np.random.RandomState) -> Indices:
     return folds
 
 
-def fit_sigmoid(scores: Floats, is_positive: Mask, weight: Floats) -> tuple[float, float]:
+def fit_sigmoids(
+    scores: Floats, is_positive: Mask, weight: Floats, edges: Indices
+) -> tuple[Floats, Floats]:
     """Return A and B of P(positive) = 1 / (1 + exp(A · score + B)), by damped Newton steps.
 
-    As Platt proposed, the targets are drawn in from 0 and 1 by one imagined row of each class.
-    A is negative, so that the probability rises with the score.
+    Sigmoid i is fitted to the rows from `edges[i]` to `edges[i + 1]`. As Platt proposed, the
+    targets are drawn in from 0 and 1 by one imagined row of each class. A is negative, so that the
+    probability rises with the score.
     """
-    positives, negatives = weight[is_positive].sum(), weight[~is_positive].sum()
-    target = np.where(is_positive, (positives + 1) / (positives + 2), 1 / (negatives + 2))
-    unit = float(np.abs(scores).max()) or 1.0
-    features = np.stack([scores / unit, np.ones_like(scores)])
-    share = weight / weight.sum()
+    sums = partial(np.add.reduceat, indices=edges[:-1])
+    spread = partial(np.repeat, repeats=np.diff(edges))
+    positives, negatives = sums(weight * is_positive), sums(weight * ~is_positive)
+    target = np.where(is_positive, spread(1 - 1 / (positives + 2)), spread(1 / (negatives + 2)))
+    unit = np.maximum.reduceat(np.abs(scores), edges[:-1])
+    unit[unit == 0] = 1
+    x, share = scores / spread(unit), weight / spread(positives + negatives)
 
-    def loss(point: Floats) -> float:
-        exponent = point @ features
-        return float(share @ (np.logaddexp(0, exponent) - (1 - target) * exponent))
+    def evaluate(point: Floats) -> tuple[Floats, Floats]:
+        """Return each sigmoid's loss and each row's probability, for (2, p) values of A and B."""
+        exponent = spread(point[0]) * x + spread(point[1])
+        softplus = np.maximum(exponent, 0) + np.log1p(np.exp(-np.abs(exponent)))
+        return sums(share * (softplus - (1 - target) * exponent)), np.exp(-softplus)
 
-    point = np.array([0.0, np.log((negatives + 1) / (positives + 1))])
+    point = np.stack([np.zeros_like(unit), np.log((negatives + 1) / (positives + 1))])
+    loss, probability = evaluate(point)
     for _ in range(100):
-        probability = expit(-(point @ features))
-        gradient = features @ (share * (target - probability))
-        hessian = (features * (share * probability * (1 - probability))) @ features.T
-        step = np.linalg.solve(hessian + 1e-12 * np.eye(2), gradient)
-        if gradient @ step < 1e-14:
+        residual, variance = share * (target - probability), share * probability * (1 - probability)
+        gradient, mixed = np.stack([sums(residual * x), sums(residual)]), sums(variance * x)
+        hessian = np.array([[sums(variance * x * x), mixed], [mixed, sums(variance)]]).T
+        step = np.linalg.solve(hessian + 1e-12 * np.eye(2), gradient.T[..., None])[..., 0].T
+        step *= (gradient * step).sum(0) >= 1e-14
+        if not step.any():
             break
-        current = loss(point)
-        while loss(point - step) > current:
-            step /= 2
-        point = point - step
-    if point[0] / unit < _FLATTEST:
-        return float(point[0]) / unit, float(point[1])
+        while (is_worse := (trial := evaluate(point - step))[0] > loss).any():
+            step[:, is_worse] /= 2
+        point, (loss, probability) = point - step, trial
     # Held-out scores can oppose the labels by chance. The loss is convex, so the best sigmoid that
     # does not fall is then the flat one.
-    return _FLATTEST, float(-logit(share @ target))
+    rises = (slope := point[0] / unit) < _FLATTEST
+    flat = -logit(sums(share * target))
+    return np.where(rises, slope, _FLATTEST), np.where(rises, point[1], flat)
 
 
 def couple(first_wins: Floats, classes: int) -> Floats:

@@ -65,12 +65,10 @@ def stack(problems: list[DualProblem], count: int, size: int, dtype: type) -> Du
         unit=np.ones(count, dtype),
         margin_weights=np.zeros((count, groups), dtype),
     )
-    fields, own = list(zip(*problems, strict=True)), slice(len(problems))
-    is_used = np.arange(size) < np.array([*map(len, fields[0])])[:, None]
-    for whole, parts in zip(batch[:6], fields[:6], strict=True):
-        # The axis of the groups goes first, so that each group is filled as a vector is.
-        whole[own].swapaxes(0, -2)[..., is_used] = np.concatenate(parts, axis=-1)
-    batch.unit[own], batch.margin_weights[own] = fields[6:]
+    for place, problem in enumerate(problems):
+        for whole, field in zip(batch[:6], problem, strict=False):
+            whole[place, ..., : len(problem.sample)] = field
+        batch.unit[place], batch.margin_weights[place] = problem[6:]
     return batch
 
 
