@@ -14,6 +14,8 @@ _PLACES_PER_FREE = 1.25
 MOST_FREE = BLOCK_SIZES[-1] / _PLACES_PER_FREE
 # A block has room for half of the violators that are at a bound, within these limits.
 _FEWEST_VIOLATORS, _MOST_VIOLATORS = 256, 640
+# It has room for so many if each costs a whole column of a cache, because some of them never move.
+_CACHED_VIOLATORS = 128
 # The worst violators can be so alike that a few steps satisfy them all. If the last block took
 # fewer steps than this share of a block's size, only this share is chosen from the worst.
 _WORST_SHARE = 1 / 4
@@ -65,7 +67,7 @@ def choose(
     wanted = min(max(int(violators - len(free)) // 2, _FEWEST_VIOLATORS), _MOST_VIOLATORS)
     size = fitting(int(_PLACES_PER_FREE * len(free)) + wanted, BLOCK_SIZES)
     if keeps_small:
-        size = min(size, max(int(_PLACES_PER_FREE * len(free)), len(free) + _FEWEST_VIOLATORS))
+        size = min(size, max(int(_PLACES_PER_FREE * len(free)), len(free) + _CACHED_VIOLATORS))
     if count <= min(size if keeps_small else _WORTH_ALL * size, BLOCK_SIZES[-1]):
         return np.arange(count)
     if len(free) > size / _PLACES_PER_FREE:

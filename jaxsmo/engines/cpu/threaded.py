@@ -1,10 +1,12 @@
 """Products of sparse rows on a CPU. A tile's program keeps to one core, so threads share them."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
+from math import gcd
 
 import numpy as np
 
-from jaxsmo._util.arrays import Floats, Indices, aligned, padded, slices
+from jaxsmo._util.arrays import Floats, Indices, aligned, padded, rounded_up, slices
 from jaxsmo._util.threads import side_by_side
 from jaxsmo.core.loops import WINDOW
 from jaxsmo.engines.cpu.sparse import STRIDE, SparseRows, weighted_sums
@@ -60,10 +62,18 @@ class SparseGram(TiledGram, SquareGram):
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         values = np.empty((len(columns), len(rows)), self.dtype) if out is None else out
 
-        def work(part: slice) -> None:
-            TiledGram.columns(self, columns[part], rows, values[part])
+        across = slices(len(columns), size := self.right.column_tiles[-1])
+        threads = self._threads(rounded_up(len(columns), size) * len(rows))
+        # Tiles that would leave a thread idle are cut into strips of rows.
+        height = -(-len(rows) * gcd(threads, -(-len(columns) // size)) // threads)
+        pieces = list(
+            product(across, slices(len(rows), rounded_up(height, self.left.row_tiles[-1])))
+        )
 
-        list(self._by_column_tile(work, len(columns), len(rows)))
+        def work(piece: tuple[slice, slice]) -> None:
+            TiledGram.columns(self, columns[piece[0]], rows[piece[1]], values[piece])
+
+        list(side_by_side(work, pieces, threads))
         return values
 
     def _times_vector(self, product: MatVec) -> Floats:
