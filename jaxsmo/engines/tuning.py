@@ -26,6 +26,7 @@ class Tuning(NamedTuple):
     tile_values: int  # in all the strips of one turn of a product's loop
     stored_rows: int  # the most whose matrix a pure function stores, which knows no budget
     stored_tile: int  # the side of the squares in which it is filled
+    cache_bytes: int  # of a pure function's cache of columns, if it stores no matrix
     value_cost: float  # one kernel formula, and its share of a product
     column_cost: float  # one multiply-add inside a matrix product
     read_cost: float  # one stored value
@@ -46,6 +47,7 @@ CPU = Tuning(
     tile_values=1 << 18,
     stored_rows=8192,
     stored_tile=384,
+    cache_bytes=1 << 29,
     value_cost=0.3,
     column_cost=0.005,
     read_cost=0.3,
@@ -66,6 +68,7 @@ ACCELERATOR = Tuning(
     tile_values=1 << 27,
     stored_rows=32768,
     stored_tile=4096,
+    cache_bytes=0,
     value_cost=0.0032,
     column_cost=0.00005,
     read_cost=0.0016,

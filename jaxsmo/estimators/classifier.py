@@ -173,11 +173,10 @@ class BaseClassifier(ClassPredictor, BaseSVM):
 
         def sigmoids(part: slice) -> tuple[Floats, Floats]:
             splits = [split for split, *_ in task.context[part]]
-            _, *labels = map(np.concatenate, zip(*splits, strict=True))
+            _, is_positive, weight = map(np.concatenate, zip(*splits, strict=True))
             scores = np.concatenate([held_out_scores(*folds) for folds in task.context[part]])
-            return probability.fit_sigmoids(
-                scores, *labels, edges_of([len(s.rows) for s in splits])
-            )
+            edges = edges_of([len(split.rows) for split in splits])
+            return probability.fit_sigmoids(scores, is_positive, weight, edges)
 
         slopes = np.zeros(len(task.constants))
         biases = -40.0 * np.sign(task.constants)  # an output with one class is certain

@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from jaxsmo._util.arrays import Floats, Indices, Mask
 from jaxsmo.models.multiclass import class_pairs

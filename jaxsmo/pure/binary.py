@@ -4,6 +4,7 @@ The estimators read such rows as sparse ones. A traced program has fixed shapes 
 data, so it holds both formulas and chooses as it runs. Both give exactly the same dot products.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -11,14 +12,10 @@ from jax import Array, lax
 
 from jaxsmo._util.arrays import rounded_up
 from jaxsmo.engines.device.values import Computed, Dense, Times, weighted
-from jaxsmo.kernels import Kernel, Linear
+from jaxsmo.kernels import Kernel
 
-_WORD = 32
-
-
-def may_gain(kernel: Kernel, width: int) -> bool:
-    """Whether this kernel's work is a matrix product of rows that are longer than a word."""
-    return kernel.uses_dots() and type(kernel) is not Linear and width > _WORD
+# The features in one integer.
+WORD = 32
 
 
 def _is_binary(X: Array) -> Array:
@@ -28,9 +25,9 @@ def _is_binary(X: Array) -> Array:
 
 def _packed(X: Array) -> Array:
     """Return the (n, words) bits that mark the non-zeros."""
-    bits = jnp.pad(X != 0, [(0, 0), (0, rounded_up(X.shape[1], _WORD) - X.shape[1])])
-    powers = jnp.uint32(1) << jnp.arange(_WORD, dtype=jnp.uint32)
-    return (bits.reshape(len(X), -1, _WORD) * powers).sum(2, dtype=jnp.uint32)
+    bits = jnp.pad(X != 0, [(0, 0), (0, rounded_up(X.shape[1], WORD) - X.shape[1])])
+    powers = jnp.uint32(1) << jnp.arange(WORD, dtype=jnp.uint32)
+    return (bits.reshape(len(X), -1, WORD) * powers).sum(2, dtype=jnp.uint32)
 
 
 class BitsOrRows(NamedTuple):
@@ -68,6 +65,11 @@ class BitsOrRows(NamedTuple):
 
     def between(self, rows: Array, columns: Array) -> Array:
         values: Array = lax.cond(self.is_binary, self._counted, self.dense.between, rows, columns)
+        return values
+
+    def columns(self, index: Array) -> Array:
+        by_bits = partial(self._counted, jnp.arange(len(self.words.rows)))
+        values: Array = lax.cond(self.is_binary, by_bits, self.dense.columns, index)
         return values
 
     def strip(self, rows: Array) -> Times:

@@ -24,6 +24,9 @@ from jaxsmo.pure.check import Checker, Data
 from jaxsmo.pure.kernels import Precomputed
 from jaxsmo.qp.problem import DualProblem
 
+# Past this many data columns, a cache of kernel columns gains more than shrinking does.
+_WORTH_CACHING = 128
+
 
 class Work(NamedTuple):
     """B problems whose variables list the rows in order, once or twice. See `Batch`."""
@@ -44,6 +47,13 @@ class Point(NamedTuple):
     status: Array  # () a `Status` code, never `RUNNING`
 
 
+def _is_product(data: Data, width: int) -> bool:
+    """Whether kernel values come from a matrix product of rows that are wider than this."""
+    kernel, X, _ = data
+    is_by_dots = products.formula(kernel, X).uses_dots() and not isinstance(kernel, Linear)
+    return is_by_dots and X.shape[1] > width
+
+
 def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, Array | None]:
     """Return the values for the steps and for the check, and the formers' own rounding scale."""
     kernel, X, _ = data
@@ -56,7 +66,7 @@ def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, 
         if is_worth_storing(tuning, len(X), work, [len(X)] * problems):
             matrix = stored_by_squares(exact, len(X), tuning.stored_tile)
             return matrix, matrix, None
-    if tuning == CPU and binary.may_gain(exact.kernel, X.shape[1]):
+    if tuning == CPU and _is_product(data, binary.WORD):
         either = binary.BitsOrRows.of(exact.kernel, table)
         return either, either, None
     formula, scale = products.formula_for_steps(kernel, X)
@@ -66,7 +76,8 @@ def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, 
 def _solve(target: Target, data: Data, work: Work) -> Point:
     (count, variables), length = work.problem.target.shape, len(data.X)
     values, exact, scale = _values(target.tuning, data, count)
-    layout = lay_out(target, values, (count, variables), length)
+    may_cache = not isinstance(values, Stored) and _is_product(data, _WORTH_CACHING)
+    layout = lay_out(target, values, (count, variables), length, may_cache=may_cache)
     check = Checker(data, exact, tile_for(target.tuning, length, values.dtype))
     scale = check.scale if scale is None else jnp.maximum(scale, check.scale)
     by_rows = jnp.arange(length, dtype=jnp.int32), check.diagonal, scale

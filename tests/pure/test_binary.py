@@ -25,7 +25,8 @@ def with_entry(value):
 @quick_jit
 def values_of(kernel, X, rows, columns, weights):
     values = BitsOrRows.of(kernel, Dense.of(X))
-    return values.is_binary, values.between(rows, columns), values.strip(rows)(columns, weights)
+    product = values.strip(rows)(columns, weights)
+    return values.is_binary, [values.between(rows, columns), values.columns(columns)], product
 
 
 @pytest.mark.parametrize("kernel", [RBF(0.03), Polynomial(0.1, 1.0), Tanimoto()])
@@ -44,7 +45,7 @@ def test_only_binary_rows_are_counted_and_all_get_numpys_values(kernel, X, is_bi
     found = values_of(kernel, X, rows, columns, weights)
     expected = kernel(X.astype(float), X[columns].astype(float))
     assert found[0] == is_binary
-    np.testing.assert_allclose(found[1], expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(found[1], [expected] * 2, rtol=1e-5, atol=1e-6)
     np.testing.assert_allclose(found[2], expected @ weights, rtol=1e-5, atol=1e-5)
 
 

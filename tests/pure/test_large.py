@@ -8,9 +8,13 @@ from sklearn import svm
 
 import jaxsmo
 from jaxsmo import Status
+from jaxsmo.engines.device.cache import ColumnCache
+from jaxsmo.engines.device.target import Target
+from jaxsmo.engines.tuning import CPU
 from jaxsmo.kernels import RBF
 from tests import random_gradients
 from tests.quick_jit import quick_jit
+from tests.spies import spy
 from tests.truth import box_gap
 
 
@@ -50,6 +54,22 @@ def test_lanes_over_wide_rows_share_one_stored_matrix():
     found = program(X.astype(np.float32), Cs)
     assert found.converged.all()
     assert max(true_gap(found, X, y, Cs[lane], 0.004, lane) for lane in (0, 11)) <= 1e-3
+
+
+@pytest.mark.parametrize("room", [1100, 1700])
+def test_lanes_of_a_regression_share_a_cache_that_may_overflow(monkeypatch, room):
+    X = noisy(1700, 130)[0].astype(np.float32)
+    y, Cs = np.sin(X[:, :5].sum(1)), np.float32([0.5, 2])
+    tuning = CPU._replace(stored_rows=0, cache_bytes=4 * room * len(X))
+    monkeypatch.setattr("jaxsmo.pure.program.traced_target", lambda _: Target(tuning, "tested"))
+    made = spy(monkeypatch, ColumnCache, "holding")
+    fits = quick_jit(jax.vmap(lambda C: jaxsmo.fit_svr(X, y, C, kernel=RBF(0.01))))(Cs)
+    assert made and fits.converged.all()
+    for lane, C in enumerate(Cs):
+        peer = svm.SVR(C=C, gamma=0.01, tol=1e-5).fit(X, y)
+        found = np.zeros(len(X))
+        found[peer.support_] = peer.dual_coef_[0]
+        np.testing.assert_allclose(fits.coefficients[lane], found, atol=5e-3)
 
 
 def test_the_number_of_rows_has_no_limit_of_its_own():

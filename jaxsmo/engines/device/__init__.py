@@ -5,6 +5,7 @@
       verification.verify        undoes the shrinking, checks in float64, and gives the verdicts
 
 `supply` puts the rows or the stored matrix on the device, as one of the `values`. `state` is what
-the rounds carry; its `scores` are Kβ, so that the errors are the target less those. `layout` and
-`target` fix the shapes and the inner loop for the hardware, and `launch` is that loop in Pallas.
+the rounds carry, at times with a `cache`; its `scores` are Kβ, so that the errors are the target
+less those. `layout` and `target` fix the shapes and the inner loop for the hardware, and `launch`
+is that loop in Pallas.
 """

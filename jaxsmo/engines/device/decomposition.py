@@ -17,6 +17,7 @@ from jaxsmo.core.inner import Goal
 from jaxsmo.core.loops import each
 from jaxsmo.engines.device import working_set
 from jaxsmo.engines.device.blocks import Blocks, solve_blocks
+from jaxsmo.engines.device.cache import ColumnCache
 from jaxsmo.engines.device.layout import Layout
 from jaxsmo.engines.device.newton import newton_step
 from jaxsmo.engines.device.products import picked, product
@@ -39,6 +40,8 @@ from jaxsmo.qp.solution import AIM, Status
 _WHOLE_STEPS = 20
 # A Newton step repays its launches once free variables fill this share of a working set.
 _WORTH_NEWTON = 0.5
+
+type Cache = ColumnCache | None
 
 
 class _Solved(NamedTuple):
@@ -109,41 +112,59 @@ def _record(values: Values, layout: Layout, batch: Batch, state: State, solved: 
     return shrunk(batch, state, values.dtype) if layout.shrinks else state
 
 
-def _take_round(values: Values, layout: Layout, batch: Batch, state: State) -> State:
+def _take_round(
+    values: Values, layout: Layout, batch: Batch, state: State, cache: Cache
+) -> tuple[State, Cache]:
     blocks, places = each(partial(_working_set, values, layout))(batch, state)
     part = blocks.problem
     beta, steps = solve_blocks(_after_newton(layout, state, blocks), layout.target.inner)
-    change = (beta - part.start).astype(values.dtype)
-    update = product(values.strip, layout.tile, batch.rows, state.is_active, part.sample, change)
+    moves = part.sample, (beta - part.start).astype(values.dtype)
+    if cache is None:
+        update = product(values.strip, layout.tile, batch.rows, state.is_active, *moves)
+    else:
+        cache = cache.holding(values, *(field.ravel() for field in moves))
+        update = each(cache.times)(*moves)
     solved = _Solved(part, places, beta, steps, update)
-    return each(partial(_record, values, layout))(batch, state, solved)
+    return each(partial(_record, values, layout))(batch, state, solved), cache
 
 
-def descend(values: Values, layout: Layout, batch: Batch, state: State, rounds: AnyArray) -> State:
+def descend(
+    values: Values,
+    layout: Layout,
+    batch: Batch,
+    state: State,
+    rounds: AnyArray,
+    cache: Cache = None,
+) -> tuple[State, Cache]:
     """Take up to so many rounds, until no problem gains from another."""
 
-    def take_round(carried: tuple[Array, State]) -> tuple[Array, State]:
-        left, state = carried
+    def take_round(carried: tuple[Array, State, Cache]) -> tuple[Array, State, Cache]:
+        left, state, cache = carried
         if len(state.beta) <= layout.side_by_side:
-            return left - 1, _take_round(values, layout, batch, state)
+            return left - 1, *_take_round(values, layout, batch, state, cache)
         # The first open problems take the round, so that a finished one costs nothing more.
         chosen = lax.top_k(state.is_descending.astype(jnp.float32), layout.side_by_side)[1]
-        own = jax.tree.map(lambda field: rows_of(field, chosen), (batch, state))
-        ends = _take_round(values, layout, *own)
-        return left - 1, jax.tree.map(lambda old, new: old.at[chosen].set(new), state, ends)
+        own, starts = jax.tree.map(lambda field: rows_of(field, chosen), (batch, state))
+        ends, cache = _take_round(values, layout, own, starts, cache)
+        return left - 1, jax.tree.map(lambda old, new: old.at[chosen].set(new), state, ends), cache
 
-    def goes_on(carried: tuple[Array, State]) -> Array:
+    def goes_on(carried: tuple[Array, State, Cache]) -> Array:
         return (carried[0] > 0) & carried[1].is_descending.any()
 
-    return lax.while_loop(goes_on, take_round, (jnp.int32(rounds), state))[1]
+    return lax.while_loop(goes_on, take_round, (jnp.int32(rounds), state, cache))[1:]
 
 
 def solve(values: Values, check: Check, layout: Layout, batch: Batch) -> State:
     """Run every problem to its verdict in one program."""
 
-    def cycle(state: State) -> State:
-        state = descend(values, layout, batch, state, np.iinfo(np.int32).max)
-        return verify(values, check, layout, batch, state)
+    def cycle(carried: tuple[State, Cache]) -> tuple[State, Cache]:
+        state, cache = carried
+        state, cache = descend(values, layout, batch, state, np.iinfo(np.int32).max, cache)
+        return verify(values, check, layout, batch, state), cache
 
-    first = begin(layout, batch)
-    return lax.while_loop(lambda state: (state.status == Status.RUNNING).any(), cycle, first)
+    def is_open(carried: tuple[State, Cache]) -> Array:
+        return (carried[0].status == Status.RUNNING).any()
+
+    shape = layout.cached, batch.rows.shape[1]
+    cache = ColumnCache.empty(*shape, values.dtype) if layout.cached else None
+    return lax.while_loop(is_open, cycle, (begin(layout, batch), cache))[0]

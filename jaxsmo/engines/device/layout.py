@@ -18,6 +18,8 @@ _COLUMNS_PER_ROW, _USUAL_COLUMNS = 4, 10_000
 _TERM_WORK, _UNKNOWN_WORK = 3, 200
 # Past this many problems, reading their squares for a Newton step costs more than it saves.
 _FEW_PROBLEMS = 4
+# A cache is of use only if it holds the columns of so many rounds.
+_CACHED_ROUNDS = 2
 # A tile has at least this many rows and columns, however much memory each of them takes.
 _NARROWEST = 8
 
@@ -31,6 +33,7 @@ class Layout(NamedTuple):
     pace: Pace
     tile: Tile
     shrinks: bool
+    cached: int  # columns in a `ColumnCache`, or 0 for none
 
 
 def tile_for(tuning: Tuning, length: int, dtype: Any, column_size: int = 0) -> Tile:
@@ -43,7 +46,13 @@ def tile_for(tuning: Tuning, length: int, dtype: Any, column_size: int = 0) -> T
 
 
 def lay_out(
-    target: Target, values: Values, shape: tuple[int, int], length: int, *, may_shrink: bool = True
+    target: Target,
+    values: Values,
+    shape: tuple[int, int],
+    length: int,
+    *,
+    may_shrink: bool = True,
+    may_cache: bool = False,
 ) -> Layout:
     """Return the layout for a (problems, variables) batch, each over `length` rows."""
     tuning, (count, variables) = target.tuning, shape
@@ -54,9 +63,11 @@ def lay_out(
         size = max(size for fewest, size in tuning.working_sets if variables >= fewest)
     tile = tile_for(tuning, length, values.dtype, values.column_size)
     side_by_side = min(max(tuning.tile_values // values.block_size(size), 1), tuning.side_by_side)
-    return Layout(
-        target, size, side_by_side, pace, tile, shrinks=may_shrink and length > tile.height
-    )
+    room = min(tuning.cache_bytes // (length * np.dtype(values.dtype).itemsize), length)
+    cached = room if may_cache and room >= _CACHED_ROUNDS * side_by_side * size else 0
+    # A cached column is whole, so shrinking would save nothing.
+    shrinks = may_shrink and length > tile.height and not cached
+    return Layout(target, size, side_by_side, pace, tile, shrinks, cached)
 
 
 def work_per_value(kernel: Kernel, width: int) -> float:

@@ -54,7 +54,7 @@ def _stretch(
 ) -> tuple[State, Progress]:
     def advance(values: Any, batch: Batch, state: State, rounds: Array) -> tuple[State, Progress]:
         fast, exact = values
-        state = descend(fast, layout, batch, state, rounds[0])
+        state, _ = descend(fast, layout, batch, state, rounds[0])
         verified = partial(verify, fast, partial(_check, exact, layout), layout, batch)
         is_cut_off = state.is_descending
         is_waiting = ~is_cut_off.any() & (state.status == Status.RUNNING).any()

@@ -115,6 +115,11 @@ class Computed(NamedTuple):
     def between(self, rows: Array, columns: Array) -> Array:
         return evaluate(self.kernel, self.table.take(rows), self.table.take(columns))
 
+    def columns(self, index: Array) -> Array:
+        """Return the (n, c) values of all the rows, which are read where they are."""
+        assert isinstance(self.table, Dense)
+        return evaluate(self.kernel, self.table, self.table.take(index))
+
     def strip(self, rows: Array) -> Times:
         left = self.table.take(rows)
         return lambda columns, weights: times(self.kernel, left, self.table.take(columns), weights)

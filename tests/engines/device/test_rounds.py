@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from sklearn.metrics.pairwise import rbf_kernel
 
 from jaxsmo.engines.device import working_set
+from jaxsmo.engines.device.cache import ColumnCache
 from jaxsmo.engines.device.newton import newton_step
 from jaxsmo.engines.device.products import Tile, product
 from jaxsmo.engines.device.values import Computed, Dense, stored_by_squares
@@ -91,3 +92,20 @@ def test_a_newton_step_stays_feasible_and_lowers_the_objective(seed):
     np.testing.assert_allclose(after, -K @ beta, atol=1e-12)
     gain = problem.start @ K @ problem.start - beta @ K @ beta
     assert gain > 0 if optimality.is_free(problem, problem.start).mean() > 0.5 else gain >= 0
+
+
+@quick_jit
+def cached_product(cache, X, index, weights):
+    cache = cache.holding(Computed(RBF(2.0), Dense.of(X)), index, weights)
+    return cache, cache.times(index, weights)
+
+
+@given(seed=seeds)
+def test_a_cache_gives_numpys_products_as_it_fills_and_is_emptied(seed):
+    r, cache = np.random.default_rng(seed), ColumnCache.empty(45, ROWS, float)
+    for _ in range(8):
+        index = r.integers(r.choice([10, ROWS]), size=40)
+        weights = r.normal(size=40) * (r.random(40) < r.choice([0, 0.3, 1]))
+        cache, found = cached_product(cache, X, index, weights)
+        np.testing.assert_allclose(found, K[:, index] @ weights, atol=1e-12)
+        assert cache.used == (cache.slots >= 0).sum() <= 45
