@@ -60,6 +60,7 @@ _COD_RNA = Case("cod-rna", Stored("cod-rna-zscored"), _rbf(8, 0.25))
 _LETTER = Case("letter", Stored("letter", "pm1"), _rbf(16, 4), peers=_SMALL)
 _MNIST = Case("mnist", Stored("mnist10k", "/255"), _rbf(10, 0.02))
 _FASHION = Case("fashion", Stored("fashion-mnist", "/255"), _rbf(10, 0.01), groups=_ACCELERATOR)
+_PARITY = Case("fashion-parity", Stored("fashion-mnist", "/255", 15_000, "parity"), _rbf(10, 0.01))
 _HEART = Case("heart", Stored("heart_scale"), _rbf(1, 1 / 13), peers=_SMALL)
 _SVMGUIDE1 = Case("svmguide1", Stored("svmguide1", "pm1"), _rbf(2, 2), peers=_SMALL)
 _SATIMAGE = Case("satimage", Stored("satimage", "pm1"), _rbf(16, 1), peers=_SMALL)
@@ -72,7 +73,7 @@ def _main() -> Iterator[Case]:
         Case("w8a", Stored("w8a"), _rbf(5, 0.05)),
         _IJCNN1,
         _COD_RNA,
-        Case("fashion-parity", Stored("fashion-mnist", "/255", 15_000, "parity"), _rbf(10, 0.01)),
+        _PARITY,
     )
     shuttle = Case("shuttle", Stored("shuttle", "pm1"), _rbf(2048, 8), peers=_SMALL)
     yield from _grouped("one-vs-one", _LETTER, shuttle, _MNIST, _FASHION)
@@ -225,6 +226,7 @@ def _functions() -> Iterator[Case]:
         "a9a-10000": replace(_A9A, data=Stored("a9a", rows=10_000)),
         "cod-rna": _COD_RNA,
         "ijcnn1": _IJCNN1,
+        "fashion-parity": _PARITY,
     }
     for name, case in large.items():
         alone = Case(f"jit-{name}", case.data, case.params, task="jit")
