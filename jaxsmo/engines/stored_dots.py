@@ -64,7 +64,8 @@ def whole_matrix(source: Source) -> Floats:
         and isinstance(source.X, np.ndarray)
         and count * numpy_cost(kernel, source.X) < _WORTH_CALLS * CPU_COSTS.call
     ):
-        values[:] = kernel.astype(np.float64)(table := source.shifted_rows(), table)
+        with np.errstate(all="ignore"):  # The solver reports an overflow.
+            values[:] = kernel.astype(np.float64)(table := source.shifted_rows(), table)
         return flat
     for strip in slices(count, CPU_TILES.strip[0]):
         source.exact.columns(rows[strip], rows[strip.start :], values[strip, strip.start :])

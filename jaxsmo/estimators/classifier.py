@@ -182,7 +182,8 @@ class BaseClassifier(ClassPredictor, BaseSVM):
         biases = -40.0 * np.sign(task.constants)  # an output with one class is certain
         longest = max(len(fold) for _, fold, _ in task.context)
         parts = list(slices(len(task.context), max(_CALIBRATED_ROWS // longest, 1)))
-        with mapper(min(free_cores(source.workers), len(parts))) as each:
+        # Values that are not stored come from programs that use the cores themselves.
+        with mapper(min(free_cores(source.workers), len(parts)) if source.stored else 1) as each:
             slopes[task.outputs], biases[task.outputs] = np.hstack([*each(sigmoids, parts)])
         # LIBSVM's binary sigmoid is for the first class, on a score of the opposite sign.
         self.probA_, self.probB_ = slopes, -biases if self._coding == "binary" else biases

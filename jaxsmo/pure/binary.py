@@ -15,7 +15,9 @@ from jaxsmo.engines.device.values import Computed, Dense, Times, weighted
 from jaxsmo.kernels import Kernel
 
 # The features in one integer.
-WORD = 32
+_WORD = 32
+# The widths of rows that gain. XLA would split a sum over more words, and store all of its terms.
+WIDTHS = range(_WORD + 1, 32 * _WORD + 1)
 
 
 def _is_binary(X: Array) -> Array:
@@ -25,9 +27,9 @@ def _is_binary(X: Array) -> Array:
 
 def _packed(X: Array) -> Array:
     """Return the (n, words) bits that mark the non-zeros."""
-    bits = jnp.pad(X != 0, [(0, 0), (0, rounded_up(X.shape[1], WORD) - X.shape[1])])
-    powers = jnp.uint32(1) << jnp.arange(WORD, dtype=jnp.uint32)
-    return (bits.reshape(len(X), -1, WORD) * powers).sum(2, dtype=jnp.uint32)
+    bits = jnp.pad(X != 0, [(0, 0), (0, rounded_up(X.shape[1], _WORD) - X.shape[1])])
+    powers = jnp.uint32(1) << jnp.arange(_WORD, dtype=jnp.uint32)
+    return (bits.reshape(len(X), -1, _WORD) * powers).sum(2, dtype=jnp.uint32)
 
 
 class BitsOrRows(NamedTuple):
@@ -59,9 +61,10 @@ class BitsOrRows(NamedTuple):
         operands = left, right.rows.T, right.squares
         left, words, squares = lax.optimization_barrier(operands)  # type: ignore[no-untyped-call]
         dots = lax.population_count(left.rows[:, :, None] & words).sum(1, dtype=jnp.int32)
-        return self.dense.kernel.from_dots(
+        values = self.dense.kernel.from_dots(
             dots.astype(self.dtype), left.squares[:, None], squares[None]
         )
+        return lax.stop_gradient(jnp.asarray(values, self.dtype))
 
     def between(self, rows: Array, columns: Array) -> Array:
         values: Array = lax.cond(self.is_binary, self._counted, self.dense.between, rows, columns)

@@ -47,11 +47,9 @@ class Point(NamedTuple):
     status: Array  # () a `Status` code, never `RUNNING`
 
 
-def _is_product(data: Data, width: int) -> bool:
-    """Whether kernel values come from a matrix product of rows that are wider than this."""
-    kernel, X, _ = data
-    is_by_dots = products.formula(kernel, X).uses_dots() and not isinstance(kernel, Linear)
-    return is_by_dots and X.shape[1] > width
+def _is_product(data: Data) -> bool:
+    """Whether the work of a product is a matrix product of the rows."""
+    return products.formula(*data[:2]).uses_dots() and not isinstance(data.kernel, Linear)
 
 
 def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, Array | None]:
@@ -66,7 +64,7 @@ def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, 
         if is_worth_storing(tuning, len(X), work, [len(X)] * problems):
             matrix = stored_by_squares(exact, len(X), tuning.stored_tile)
             return matrix, matrix, None
-    if tuning == CPU and _is_product(data, binary.WORD):
+    if tuning == CPU and _is_product(data) and X.shape[1] in binary.WIDTHS:
         either = binary.BitsOrRows.of(exact.kernel, table)
         return either, either, None
     formula, scale = products.formula_for_steps(kernel, X)
@@ -76,7 +74,8 @@ def _values(tuning: Tuning, data: Data, problems: int) -> tuple[Values, Values, 
 def _solve(target: Target, data: Data, work: Work) -> Point:
     (count, variables), length = work.problem.target.shape, len(data.X)
     values, exact, scale = _values(target.tuning, data, count)
-    may_cache = not isinstance(values, Stored) and _is_product(data, _WORTH_CACHING)
+    is_wide = data.X.shape[1] > _WORTH_CACHING
+    may_cache = is_wide and not isinstance(values, Stored) and _is_product(data)
     layout = lay_out(target, values, (count, variables), length, may_cache=may_cache)
     check = Checker(data, exact, tile_for(target.tuning, length, values.dtype))
     scale = check.scale if scale is None else jnp.maximum(scale, check.scale)

@@ -50,7 +50,7 @@ def solve(
         settings.explain(str(stage._replace(problems=list(unsolved))))
         match stage.path:
             case Path.SMALL:
-                ends |= small.solve(source, unsolved, settings)
+                ends |= small.solve(source, unsolved, settings, begun=ends)
             case Path.LINEAR:
                 ends |= dual.solve(source.compressed(), unsolved, settings)
             case Path.DEVICE:

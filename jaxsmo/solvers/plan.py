@@ -131,7 +131,7 @@ class _Facts(NamedTuple):
 
     solver: str
     uses_device: bool
-    are_tiny: bool  # whether the problems are many and tiny, and share most of the kernel matrix
+    are_tiny: bool  # whether the problems are several and tiny, and share most of the kernel matrix
     largest_small: int  # the most variables of a problem that is solved as one block
     repays_small: bool  # whether the small problems repay compiling a program for them
     fewest_linear: float  # the variables from which the linear solver beats pair steps
@@ -160,7 +160,7 @@ _PATHS: tuple[tuple[Path, Callable[[_Facts], bool | Mask], str], ...] = (
     (
         Path.TINY,
         lambda fit: fit.are_tiny and not fit.uses_device,
-        "there are many, and each would leave most of a working set empty",
+        "each would leave most of a working set empty",
     ),
     (
         Path.SMALL,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsmo._util.arrays import Floats, fitting
+from jaxsmo._util.arrays import Floats, fitting, padded
 from jaxsmo._util.threads import free_cores, mapper, side_by_side
 from jaxsmo.engines import blocks, tiny
 from jaxsmo.engines.cpu import pairs
@@ -27,14 +27,22 @@ from jaxsmo.solvers.settings import Settings
 _CALLS_PER_JOB = 4
 
 
-def _step_limit(size: int, settings: Settings) -> int:
-    return int(min(BLOCK_STEPS * size, settings.steps_allowed))
+def _step_limit(size: int, settings: Settings, spent: int = 0) -> int:
+    return int(min(BLOCK_STEPS * size, max(settings.steps_allowed - spent, 0)))
 
 
 def solve(
-    source: Source, problems: dict[int, DualProblem], settings: Settings
+    source: Source,
+    problems: dict[int, DualProblem],
+    settings: Settings,
+    *,
+    begun: dict[int, Solution],
 ) -> dict[int, Solution]:
-    """Solve problems that share the kernel of `source`."""
+    """Solve problems that share the kernel of `source`, continuing any that another has `begun`."""
+    problems = {
+        number: problem._replace(start=begun[number].beta) if number in begun else problem
+        for number, problem in problems.items()
+    }
     lengths = {number: len(problem.sample) for number, problem in problems.items()}
     calls = blocks.into_calls(source.exact.backend, lengths, are_whole=True)
     values = sum(len(call.numbers) * call.size**2 for call in calls)
@@ -49,9 +57,12 @@ def solve(
     def solve_calls(job: list[blocks.Call]) -> dict[int, Solution]:
         ends: dict[int, Solution] = {}
         for call in job:
-            own, limit = [problems[n] for n in call.numbers], _step_limit(call.size, settings)
+            spent = [int(begun[n].steps) if n in begun else 0 for n in call.numbers]
+            own = [problems[n] for n in call.numbers]
+            limit = _step_limit(call.size, settings, max(spent))
             whole = [blocks.Block(problem, None, AIM * tol, 0, limit) for problem in own]
             batch, (beta, errors, steps, *_), _ = blocks.solve(gram, whole, call)
+            steps = steps + padded(np.array(spent), len(steps))
             with np.errstate(all="ignore"):  # An unbounded problem ends with infinities.
                 judged = conclude_from_fresh_errors(
                     batch, beta, errors, scale=scale[batch.sample], tol=tol, steps=steps

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from jaxsmo.engines.cpu.cache import CachedGram
 from jaxsmo.models.multiclass import rows_of_pairs
 from jaxsmo.qp import joined
 from jaxsmo.solvers import small
+from jaxsmo.solvers.settings import Settings
 from tests.spies import spy
 
 TOL = 1e-7
@@ -80,6 +82,28 @@ def test_tiny_pairs_stop_at_max_iter():
     with pytest.warns(ConvergenceWarning, match="max_iter"):
         model = jaxsmo.SVC(max_iter=3).fit(X, LABELS)
     assert (model.n_iter_ == 3).all()
+
+
+def test_tiny_pairs_keep_their_progress_when_time_runs_out_after_them(monkeypatch):
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        expected = jaxsmo.SVC(max_iter=8, tol=TOL, solver="block").fit(X, LABELS)
+    solve_tiny = small.solve_tiny
+
+    def until_the_deadline(source, problems, settings):
+        ends = solve_tiny(source, problems, replace(settings, max_steps=8))
+        monkeypatch.setattr(Settings, "limit_reached", lambda *_: jaxsmo.Status.MAX_TIME)
+        return ends
+
+    monkeypatch.setattr(small, "solve_tiny", until_the_deadline)
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model = jaxsmo.SVC(max_time=1000, tol=TOL, solver="block").fit(X, LABELS)
+    assert (model.n_iter_ == 8).all()
+    np.testing.assert_allclose(model.objective_, expected.objective_, rtol=1e-9)
+
+
+def test_an_overflow_in_tiny_pairs_is_one_clear_error():
+    with pytest.raises(ValueError, match="too large to compute"):
+        jaxsmo.SVC(kernel="poly", gamma=1).fit(1e60 * X[:30], np.arange(30) % 3)
 
 
 def test_calibration_reads_the_same_scores_from_a_stored_matrix(monkeypatch):

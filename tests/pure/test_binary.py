@@ -7,8 +7,8 @@ from sklearn import svm
 
 import jaxsmo
 from jaxsmo.engines.device.values import Dense
-from jaxsmo.kernels import RBF, Polynomial, Tanimoto
-from jaxsmo.pure.binary import BitsOrRows
+from jaxsmo.kernels import RBF, Kernel, Polynomial, Tanimoto, kernel_class
+from jaxsmo.pure.binary import WIDTHS, BitsOrRows
 from tests.pure.test_large import true_gap
 from tests.quick_jit import quick_jit
 
@@ -58,3 +58,27 @@ def test_binary_and_other_rows_reach_libsvms_optimum_in_one_batch():
         assert fits.converged[lane] and true_gap(fits, X, y, 1, 0.05, lane) <= 1e-3
         peer = svm.SVC(gamma=0.05).fit(X, y)
         assert fits.intercept[lane] == pytest.approx(peer.intercept_[0], abs=5e-3)
+
+
+def test_a_kernel_that_widens_its_values_is_cast_back():
+    @kernel_class
+    class Wide(Kernel):
+        def from_dots(self, dot, left, right):
+            return dot / np.sqrt(40.0)
+
+    with jax.enable_x64():
+        index = np.arange(40)
+        found = values_of(Wide(), BITS, index, index, np.ones(40, np.float32))[1][0]
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, BITS @ BITS.T / np.sqrt(40), rtol=1e-6)
+
+
+def test_the_widest_counted_rows_need_no_memory_for_each_word_of_each_value():
+    def square(X, index):
+        return BitsOrRows.of(RBF(0.1), Dense.of(X)).between(index, index)
+
+    X, index = np.zeros((1024, WIDTHS[-1]), np.float32), np.arange(1024)
+    assert (
+        jax.jit(square).lower(X, index).compile().memory_analysis().temp_size_in_bytes
+        < 8 * X.nbytes
+    )

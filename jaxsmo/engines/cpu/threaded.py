@@ -1,8 +1,8 @@
 """Products of sparse rows on a CPU. A tile's program keeps to one core, so threads share them."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
-from itertools import product
-from math import gcd
 
 import numpy as np
 
@@ -61,14 +61,12 @@ class SparseGram(TiledGram, SquareGram):
 
     def columns(self, columns: Indices, rows: Indices, out: Floats | None = None) -> Floats:
         values = np.empty((len(columns), len(rows)), self.dtype) if out is None else out
-
         across = slices(len(columns), size := self.right.column_tiles[-1])
-        threads = self._threads(rounded_up(len(columns), size) * len(rows))
-        # Tiles that would leave a thread idle are cut into strips of rows.
-        height = -(-len(rows) * gcd(threads, -(-len(columns) // size)) // threads)
-        pieces = list(
-            product(across, slices(len(rows), rounded_up(height, self.left.row_tiles[-1])))
-        )
+        threads = self._threads(len(across) * size * len(rows))
+        # If the tiles would leave a thread idle, each is cut into strips of rows.
+        strips = threads // math.gcd(threads, len(across))
+        down = slices(len(rows), rounded_up(len(rows) // strips + 1, self.left.row_tiles[-1]))
+        pieces = list(itertools.product(across, down))
 
         def work(piece: tuple[slice, slice]) -> None:
             TiledGram.columns(self, columns[piece[0]], rows[piece[1]], values[piece])

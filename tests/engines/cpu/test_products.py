@@ -51,3 +51,15 @@ def test_products_do_not_depend_on_the_number_of_threads(monkeypatch, name, dtyp
             monkeypatch.setattr(Backend, "workers", workers)
             results.append(gram.times(product))
             assert_array_equal(results[-1], results[0])
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_sparse_columns_are_right_however_threads_share_them(monkeypatch, kept_sparse, workers):
+    monkeypatch.setattr(tiled, "CPU_COSTS", tiled.CPU_COSTS._replace(call=1.0))
+    monkeypatch.setattr(Backend, "workers", workers)
+    X = sparse.random_array((4300, 500), density=0.02, format="csr", rng=0)
+    gram = Source(RBF(0.2), X, Backend.named("cpu")).gram(np.float64)
+    expected = rbf_kernel(X[:300], X, gamma=0.2)
+    for width, height in ((0, 5), (5, 0), (17, 4300), (300, 4097)):
+        found = gram.columns(np.arange(width), np.arange(height))
+        assert_allclose(found, expected[:width, :height], atol=1e-12)
