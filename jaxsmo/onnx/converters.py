@@ -6,6 +6,7 @@ the nodes that compute them.
 
 import math
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -200,6 +201,16 @@ def _type_step(operator: Any) -> None:
     operator.outputs[0].set_type(tensor_type(dtype, steps.width_after(step)))
 
 
+def _type_operator(operator: Any) -> None:
+    """Type an operator that stands for no step. skl2onnx would join mixed columns in float32."""
+    operator.infer_types()
+    if operator.type == "SklearnConcat":
+        (output,), double = operator.outputs, data_types.DoubleTensorType
+        has_double = any(isinstance(variable.type, double) for variable in operator.inputs)
+        if has_double and isinstance(output.type, data_types.FloatTensorType):
+            output.type = double(output.type.shape)
+
+
 def _convert_step(scope: Any, operator: Any, container: Any) -> None:
     step = operator.raw_operator
     if not _is_ours(operator):
@@ -250,7 +261,8 @@ def convert(model: Any, inputs: dict[str, Any], options: Any, target_opset: int)
         target_opset=target_opset,
         options=options,
         custom_parsers=dict.fromkeys(STORED.values(), _parse_methods),
-        custom_shape_calculators=dict.fromkeys(steps.TRANSFORMS, _type_step),
+        custom_shape_calculators=dict.fromkeys(steps.TRANSFORMS, _type_step)
+        | {NoneType: _type_operator},
         custom_conversion_functions=dict.fromkeys(steps.TRANSFORMS, _convert_step),
         intermediate=True,
     )

@@ -3,6 +3,7 @@
 What is stored is the executable, so that a later process does not even trace the function.
 """
 
+import copyreg
 import functools
 import math
 import pickle
@@ -15,12 +16,17 @@ from typing import Any
 import jax
 from jax._src import config
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 
 from jaxsmo.runtime import disk
 from jaxsmo.runtime.identity import Foreign, identity, is_source_unchanged
 
 # JAX links these routines while it lowers a call to one, so a loaded program would crash on them.
 _LINKED_ON_LOWERING = b"lapack_"
+
+# JAX compares this marker by identity, but pickles it as a copy. A loaded program's results would
+# then have a type of their own, which a loop in the next program to be traced refuses.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 def _load(entry: Path, device: Any) -> Any:

@@ -45,6 +45,15 @@ def compiles(rows=ROWS, *, is_new_process=True, function=jnp.sum, **static):
     return any(name.startswith("jit(sum") for name in names)
 
 
+def test_a_loaded_programs_result_can_be_carried_by_a_loop_that_is_compiled_later():
+    def doubled(rows):
+        return jax.lax.fori_loop(0, 3, lambda _, rows: 2 * rows, rows)
+
+    assert compiles(axis=0) and not compiles(axis=0)
+    sums = Backend.named().run(jnp.sum, ROWS, axis=0)
+    np.testing.assert_array_equal(Backend.named().run(doubled, sums), 8 * ROWS.sum(0))
+
+
 FIT = """
 import sys, jax, numpy as np, jaxsmo
 from tests.spies import compilations
